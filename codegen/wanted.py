@@ -1,0 +1,81 @@
+"""What the library needs from `cuda.h`. The types that these names use come along by themselves."""
+
+OLDEST_VERSION = 12000
+
+FUNCTIONS = """
+    cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
+    cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceTotalMem cuDeviceGetAttribute cuDeviceCanAccessPeer
+    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxGetState
+    cuCtxGetCurrent cuCtxPushCurrent cuCtxPopCurrent cuCtxGetDevice
+    cuStreamCreate cuStreamDestroy cuStreamQuery cuStreamSynchronize cuStreamWaitEvent cuStreamGetId
+    cuStreamGetCtx cuStreamAddCallback cuLaunchHostFunc
+    cuStreamIsCapturing cuStreamGetCaptureInfo cuStreamBeginCapture cuStreamEndCapture
+    cuThreadExchangeStreamCaptureMode
+    cuEventCreate cuEventDestroy cuEventRecord cuEventQuery cuEventSynchronize
+    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuGraphDestroy cuGraphExecDestroy
+    cuUserObjectCreate cuUserObjectRelease cuGraphRetainUserObject
+    cuMemGetInfo cuMemAlloc cuMemFree cuMemAllocManaged cuMemHostAlloc cuMemFreeHost
+    cuMemAllocAsync cuMemAllocFromPoolAsync cuMemFreeAsync
+    cuMemPoolCreate cuMemPoolDestroy cuMemPoolTrimTo cuMemPoolGetAttribute cuMemPoolSetAttribute
+    cuMemPoolSetAccess cuMemPoolGetAccess cuDeviceGetDefaultMemPool cuDeviceGetMemPool
+    cuMemPoolExportToShareableHandle cuMemPoolImportFromShareableHandle
+    cuMemPoolExportPointer cuMemPoolImportPointer
+    cuMemAddressReserve cuMemAddressFree cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess
+    cuMemGetAllocationGranularity
+    cuPointerGetAttribute cuPointerGetAttributes
+    cuMemcpyAsync cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async cuMemsetD2D32Async
+""".split()
+
+TYPES = """
+    CUresult CUstream_flags CUevent_flags CUuserObject_flags CUuserObjectRetain_flags CUmemAttach_flags
+    CUmemorytype CUgraphInstantiate_flags
+""".split()
+
+MACROS = """
+    CUDA_VERSION CU_STREAM_LEGACY CU_STREAM_PER_THREAD CU_MEMHOSTALLOC_PORTABLE CU_MEMHOSTALLOC_DEVICEMAP
+""".split()
+
+# With the parameter types that the wrapper takes when the header has no prototype.
+OPTIONAL_FUNCTIONS = {"cuMemGetDefaultMemPool": ("CUmemoryPool*", "CUmemLocation*", "CUmemAllocationType")}
+
+OPTIONAL_ENUMERATORS = {
+    "CUmemLocationType": (
+        "CU_MEM_LOCATION_TYPE_HOST",
+        "CU_MEM_LOCATION_TYPE_HOST_NUMA",
+        "CU_MEM_LOCATION_TYPE_NONE",
+    ),
+    "CUmemAllocationType": ("CU_MEM_ALLOCATION_TYPE_MANAGED",),
+    "CUmemPool_attribute": (
+        "CU_MEMPOOL_ATTR_ALLOCATION_TYPE",
+        "CU_MEMPOOL_ATTR_EXPORT_HANDLE_TYPES",
+        "CU_MEMPOOL_ATTR_LOCATION_ID",
+        "CU_MEMPOOL_ATTR_LOCATION_TYPE",
+        "CU_MEMPOOL_ATTR_MAX_POOL_SIZE",
+        "CU_MEMPOOL_ATTR_HW_DECOMPRESS_ENABLED",
+    ),
+    "CUdevice_attribute": (
+        "CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID",
+        "CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED",
+        "CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED",
+    ),
+}
+
+# (struct, field): the type that its setter takes.
+OPTIONAL_FIELDS = {("CUmemPoolProps", "maxSize"): "size_t"}
+
+# Functions that gain optional outputs from release to release: the wrapper takes this many arguments
+# on every header, and passes NULL for the rest.
+LEADING_PARAMETERS = {"cuStreamGetCaptureInfo": 4}
+
+# The symbol and its parameter count on the oldest driver, for when a driver predates the header's symbol.
+OLDEST_SYMBOLS = {"cuStreamGetCaptureInfo": ("cuStreamGetCaptureInfo_v2", 6)}
+
+# One binary runs on drivers older and newer than its header, which is sound only while these stay put.
+# Struct: (size, {field: offset}), on 64-bit Linux.
+LAYOUTS = {
+    "CUmemLocation": (8, {"type": 0, "id": 4}),
+    "CUmemAccessDesc": (12, {"location": 0, "flags": 8}),
+    "CUmemPoolProps": (88, {"allocType": 0, "handleTypes": 4, "location": 8, "maxSize": 24}),
+    "CUmemAllocationProp": (32, {"type": 0, "requestedHandleTypes": 4, "location": 8, "allocFlags": 24}),
+    "CUmemPoolPtrExportData": (64, {}),
+}

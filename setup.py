@@ -1,0 +1,112 @@
+"""Builds the extension modules. Everything else is declared in pyproject.toml."""
+
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import Cython
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import SetupError
+
+sys.path.insert(0, str(Path(__file__).parent))  # Build front ends leave the project off the path.
+
+from codegen.errors import HeaderError
+from codegen.generate import C_HEADER, MODULE, PYX, generate, write_if_changed
+
+PACKAGE = Path("cymempool")
+DIRECTIVES = {
+    "language_level": 3,
+    "binding": False,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
+    "auto_pickle": False,
+    "cdivision": True,
+    "boundscheck": False,
+    "wraparound": False,
+    "freethreading_compatible": True,
+}
+# The last flag wins, and setuptools puts CFLAGS first: repeat it after ours.
+COMPILE_FLAGS = ["-O2", "-g0", "-fvisibility=hidden", *shlex.split(os.environ.get("CFLAGS", ""))]
+
+
+class BuildExtensions(build_ext):
+    """Generates, translates and compiles. Metadata and the sdist need no header, so nothing runs earlier."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or len(os.sched_getaffinity(0))
+
+    def get_source_files(self) -> list[str]:
+        return []  # MANIFEST.in lists them, and generated ones must stay out of the sdist.
+
+    def run(self) -> None:
+        generated = Path(self.build_temp, "generated")
+        try:
+            bindings = generate(generated)
+        except HeaderError as error:
+            raise SetupError(str(error)) from None
+        print(f"cymempool: building from {bindings.header} (CUDA_VERSION {bindings.version})")
+        self._translate(generated)
+        self._track_dependencies(generated)
+        self._remove_orphans()
+        super().run()
+
+    def _translate(self, generated: Path) -> None:
+        """Turn each module's .pyx into C, and make that its source."""
+        translated = Path(self.build_temp, "translated")
+        if write_if_changed(Path(self.build_temp, "cython.stamp"), repr((Cython.__version__, DIRECTIVES))):
+            shutil.rmtree(translated, ignore_errors=True)
+        sources = {extension.name: extension.sources for extension in self.extensions}
+        sources[MODULE] = [str(generated / PYX)]
+        modules = cythonize(
+            [Extension(name, files) for name, files in sources.items()],
+            build_dir=str(translated),
+            include_path=[".", str(generated)],
+            compiler_directives=DIRECTIVES,
+            nthreads=self.parallel if self.parallel > 1 else 0,
+            force=self.force,
+            quiet=not self.verbose,
+        )
+        c_files = {module.name: module.sources for module in modules}
+        for extension in self.extensions:
+            extension.sources = c_files[extension.name]
+
+    def _track_dependencies(self, generated: Path) -> None:
+        """Recompile when any C header, the compiler or its flags change."""
+        stamp = Path(self.build_temp, "compiler.stamp")
+        settings = [os.environ.get(name) for name in ("CC", "CPPFLAGS", "LDFLAGS", "LDSHARED")]
+        write_if_changed(stamp, repr((COMPILE_FLAGS, settings)))
+        depends = [str(path) for path in (stamp, generated / C_HEADER, *PACKAGE.rglob("*.h"))]
+        for extension in self.extensions:
+            extension.include_dirs = [".", str(generated), str(Path(extension.name.replace(".", "/")).parent)]
+            extension.depends = depends
+
+    def _remove_orphans(self) -> None:
+        """Delete modules whose source is gone: they would still be imported, and shipped."""
+        current = {Path(self.get_ext_filename(extension.name)) for extension in self.extensions}
+        for root in (Path(self.build_lib), *([Path()] if self.inplace else [])):
+            for module in (root / PACKAGE).rglob(f"*{sysconfig.get_config_var('EXT_SUFFIX')}"):
+                if module.relative_to(root) not in current:
+                    module.unlink()
+
+
+def extensions() -> list[Extension]:
+    """Return one extension for each .pyx, and the generated one."""
+    return [
+        Extension(
+            ".".join(source.with_suffix("").parts),
+            [str(source)],
+            extra_compile_args=COMPILE_FLAGS,
+            libraries=["dl", "pthread"],
+        )
+        for source in sorted([PYX, *PACKAGE.rglob("*.pyx")])
+    ]
+
+
+if __name__ == "__main__":  # Cython's worker processes may import this file.
+    setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtensions})
