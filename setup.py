@@ -87,12 +87,15 @@ class BuildExtensions(build_ext):
             extension.depends = depends
 
     def _remove_orphans(self) -> None:
-        """Delete modules whose source is gone: they would still be imported, and shipped."""
+        """Delete what earlier builds made from sources that are gone: it would be imported, and shipped."""
         current = {Path(self.get_ext_filename(extension.name)) for extension in self.extensions}
-        for root in (Path(self.build_lib), *([Path()] if self.inplace else [])):
-            for module in (root / PACKAGE).rglob(f"*{sysconfig.get_config_var('EXT_SUFFIX')}"):
-                if module.relative_to(root) not in current:
-                    module.unlink()
+        for module in PACKAGE.rglob(f"*{sysconfig.get_config_var('EXT_SUFFIX')}"):
+            if self.inplace and module not in current:
+                module.unlink()
+        for built in Path(self.build_lib, PACKAGE).rglob("*"):
+            source = built.relative_to(self.build_lib)
+            if built.is_file() and source not in current and (built.suffix == ".so" or not source.exists()):
+                built.unlink()
 
 
 def extensions() -> list[Extension]:

@@ -11,7 +11,7 @@ from codegen.locate import find_header
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m codegen", description=__doc__)
-    parser.add_argument("--header", type=Path, help="the cuda.h to read (default: the one that a build finds)")
+    parser.add_argument("--header", type=Path, help="the cuda.h to read (default: the one a build finds)")
     parser.add_argument("--out", type=Path, help="the folder to write cymempool/_driver/cuda.* under")
     options = parser.parse_args()
     try:

@@ -15,7 +15,6 @@ STANDARD_TYPES = ("size_t", *(f"{sign}int{bits}_t" for sign in ("", "u") for bit
 _STANDARD_HEADERS = ("stdlib.h", "stddef.h", "stdint.h")
 
 _DEFINE = re.compile(r"^#define (\w+) (.*)$", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^#(define|undef) .*$", re.MULTILINE)
 
 
 def preprocess(header: Path) -> tuple[str, dict[str, str]]:
@@ -23,8 +22,8 @@ def preprocess(header: Path) -> tuple[str, dict[str, str]]:
     with tempfile.TemporaryDirectory() as stubs:
         for name in _STANDARD_HEADERS:
             Path(stubs, name).touch()
-        text = _run("-E", "-dD", "-nostdinc", "-I", stubs, "-D__attribute__(x)=", "-xc", str(header))
-    return _DIRECTIVE.sub("", text), {name: body.strip() for name, body in _DEFINE.findall(text)}
+        arguments = ("-E", "-nostdinc", "-I", stubs, "-D__attribute__(x)=", "-xc", str(header))
+        return _run(*arguments), dict(_DEFINE.findall(_run("-dM", *arguments)))
 
 
 def expand(header: Path, names: list[str]) -> list[str]:
@@ -47,6 +46,7 @@ def _run(*arguments: str, source: str = "") -> str:
     except OSError as error:
         raise HeaderError(f"the C compiler does not run ({error}); install one or set CC") from None
     if done.returncode != 0:
-        errors = [line for line in done.stderr.splitlines() if "error" in line]
-        raise HeaderError(f"the C compiler rejects it ({errors[0] if errors else done.stderr.strip()})")
+        errors = [line for line in done.stderr.splitlines() if "error:" in line]
+        reason = re.sub(r"^<stdin>.*?error: ", "", errors[0]) if errors else done.stderr.strip()
+        raise HeaderError(f"the C compiler rejects it ({reason})")
     return done.stdout

@@ -39,7 +39,8 @@ static inline void cymempool_refuse_calls(cymempool_table *table, int status) {
 
 static inline void cymempool_bind(cymempool_table *table, void *library) {
     static const char *const symbols[] = {$symbols};
-    for (size_t entry = 0; entry < $entry_count; entry++) table->entries[entry] = dlsym(library, symbols[entry]);
+    for (size_t entry = 0; entry < $entry_count; entry++)
+        table->entries[entry] = dlsym(library, symbols[entry]);
 }
 
 static inline int cymempool_status(int function, int result) {
@@ -113,6 +114,7 @@ def _call(function: Function, number: int, symbols: list[str]) -> Iterator[str]:
         unused = symbol.parameter_count - len(names)
         types = ", ".join([*function.parameters, *["void*"] * unused]) or "void"
         arguments = ", ".join([*names, *["NULL"] * unused])
-        yield f"    if ({entry}) return cymempool_status({number}, ((CUresult (*)({types})){entry})({arguments}));"
+        call = f"((CUresult (*)({types})){entry})({arguments})"
+        yield f"    if ({entry}) return cymempool_status({number}, {call});"
     yield f"    return cymempool_status({number}, CYMEMPOOL_MISSING);"
     yield "}"

@@ -105,7 +105,7 @@ def _type(type_: Type) -> Iterator[str]:
         case Struct(name, fields):
             yield f"ctypedef struct {name}:"
             for field in fields.values():
-                # An optional field is reached by its setter only, so that what compiles here compiles anywhere.
+                # Only its setter reaches an optional field, so what compiles here compiles anywhere.
                 if (name, field.name) not in wanted.OPTIONAL_FIELDS:
                     yield f'    {field.type} {field.name} "{field.path}"'
 

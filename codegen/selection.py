@@ -14,6 +14,8 @@ _CAST = re.compile(r"\(\s*\(\s*(\w+)\s*\)")
 
 def read_header(header: Path) -> Bindings:
     """Return the bindings for a `cuda.h`, or raise `HeaderError`."""
+    if not header.is_file():
+        raise HeaderError("there is no such file")
     source, macros = compiler.preprocess(header)
     version = _version(macros)
     declarations = Declarations(source)
@@ -25,7 +27,8 @@ def read_header(header: Path) -> Bindings:
         + [name for name in wanted.MACROS if name not in macros]
     )
 
-    for name in types:
+    macro_types = {name: _macro_type(macros[name]) for name in wanted.MACROS}
+    for name in (*types, *macro_types.values()):
         declarations.require(name)
     functions = tuple(_function(declarations, name, symbol) for name, symbol in symbols.items())
     setters = tuple(
@@ -37,7 +40,7 @@ def read_header(header: Path) -> Bindings:
         digest=hashlib.sha256(header.read_bytes()).hexdigest(),
         version=version,
         types=declarations.types,
-        macros={name: _macro_type(macros[name]) for name in wanted.MACROS},
+        macros=macro_types,
         functions=functions,
         setters=setters,
         features=_features(declarations.types, functions, setters),
@@ -104,4 +107,5 @@ def _check_layouts(bindings: Bindings) -> None:
                 missing.append(f"{struct}.{field}")
         assertions.append((f"sizeof({struct}) == {size}", f"{struct} is no longer {size} bytes"))
     _refuse_missing(missing)
-    compiler.check(bindings.header, "".join(f'_Static_assert({test}, "{why}");\n' for test, why in assertions))
+    source = "".join(f'_Static_assert({condition}, "{why}");\n' for condition, why in assertions)
+    compiler.check(bindings.header, source)
