@@ -1,0 +1,115 @@
+"""What the sdist and the wheel hold, and that every way of installing gives a working command."""
+
+import json
+import re
+import shutil
+import sys
+import tarfile
+import zipfile
+from pathlib import Path, PurePath
+
+import pytest
+
+from tests.packaging.commands import ROOT, run
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository of the working tree as it is now, without what git ignores."""
+    checkout = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (checkout / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, checkout / name)
+    run("git", "init", cwd=checkout)
+    run("git", "add", ".", cwd=checkout)
+    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Copy", cwd=checkout)
+    return checkout
+
+
+@pytest.fixture(scope="module")
+def build_log(checkout):
+    """Builds the sdist, and then the wheel from it."""
+    return run(sys.executable, "-m", "build", cwd=checkout)
+
+
+@pytest.fixture(scope="module")
+def sdist(checkout, build_log):
+    (sdist,) = checkout.glob("dist/*.tar.gz")
+    return sdist
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout, build_log):
+    (wheel,) = checkout.glob("dist/*.whl")
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def git_url(checkout):
+    return f"git+{checkout.as_uri()}"
+
+
+@pytest.fixture(scope="module", params=["wheel", "sdist", "git_url"])
+def installed(request, tmp_path_factory):
+    """The bin folder of a new virtual environment."""
+    folder = tmp_path_factory.mktemp(request.param)
+    run(sys.executable, "-m", "venv", folder, cwd=folder)
+    run(folder / "bin/pip", "install", "--no-compile", request.getfixturevalue(request.param), cwd=folder)
+    return folder / "bin"
+
+
+def package_files(checkout, *patterns):
+    files = (path for pattern in patterns for path in (checkout / "cymempool").rglob(pattern))
+    return {path.relative_to(checkout) for path in files}
+
+
+def test_build_gives_no_warning(build_log):
+    assert not re.findall(r"(?im)^.*warning:.*$", build_log)
+
+
+def test_sdist_builds_from_its_build_requirement_and_needs_no_toolkit(build_log):
+    header = re.search(r"building from (\S+)", build_log)[1]
+
+    assert re.search(r"/build-env-[^/]+/.*/nvidia/cu\d+/include/cuda\.h$", header)
+
+
+def test_sdist_holds_the_sources_and_nothing_else(checkout, sdist):
+    with tarfile.open(sdist) as archive:
+        files = {Path(*PurePath(member.name).parts[1:]) for member in archive if member.isfile()}
+
+    folders = {path.parts[0] for path in files if len(path.parts) > 1}
+    assert folders == {"codegen", "cymempool", "cymempool.egg-info"}
+    assert {path for path in files if path.parts[0] == "cymempool"} == package_files(checkout, "*.*")
+    assert not any(path.name == "cuda.h" for path in files)
+
+
+def test_wheel_holds_modules_stubs_and_data_and_nothing_else(checkout, wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        files = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
+    modules = {path for path in files if path.suffix == ".so"}
+    stubs = {path.with_name(path.name.partition(".")[0] + ".pyi") for path in modules}
+    internal = {path for path in package_files(checkout, "*.pyx", "*.pxd", "*.h") if path.parts[1][0] == "_"}
+
+    assert len(modules) == len(package_files(checkout, "*.pyx")) + 1
+    assert files - modules == package_files(checkout, "*.*") - internal
+    assert stubs | {Path("cymempool/py.typed")} <= files
+
+
+def test_replay_runs(installed):
+    output = run(installed / "cymempool", "replay", "-m", "host-arena", "--json", cwd=installed)
+
+    result = json.loads(output.splitlines()[-1])
+    assert result["events"] > 0
+    assert result["peak_reserved"] >= result["peak_used"] > 0
+
+
+def test_import_loads_nothing_heavy(installed):
+    code = "import sys, cymempool; print(*sys.modules, *open('/proc/self/maps').read().split('/'))"
+    loaded = set(run(installed / "python", "-c", code, cwd=installed).split())
+
+    assert "cymempool._driver.cuda" in loaded
+    assert not loaded & {"numpy", "rich", "asyncio", "cuda.pathfinder"}
+    assert not any(name.startswith("libcuda") for name in loaded)

@@ -1,0 +1,1 @@
+"""Checks and helpers that tox runs. None of this is installed."""
