@@ -65,6 +65,8 @@ def _refuse_missing(names: list[str]) -> None:
 
 def _function(declarations: Declarations, name: str, symbol: str) -> Function:
     if not declarations.has(symbol):
+        for type_ in wanted.OPTIONAL_FUNCTIONS[name]:
+            declarations.require(type_.rstrip("*"))
         return Function(name, wanted.OPTIONAL_FUNCTIONS[name], ())
     parameters = declarations.parameters(symbol)
     symbols = [Symbol(symbol, len(parameters))]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 import tarfile
 import zipfile
@@ -19,13 +18,10 @@ pytestmark = pytest.mark.timeout(600)
 def checkout(tmp_path_factory):
     """A repository of the working tree as it is now, without what git ignores."""
     checkout = tmp_path_factory.mktemp("checkout")
-    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).is_file():
-            (checkout / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, checkout / name)
     run("git", "init", cwd=checkout)
-    run("git", "add", ".", cwd=checkout)
+    run("git", "--git-dir", checkout / ".git", "--work-tree", ".", "add", ".", cwd=ROOT)
     run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Copy", cwd=checkout)
+    run("git", "reset", "--hard", cwd=checkout)
     return checkout
 
 
