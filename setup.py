@@ -25,6 +25,7 @@ DIRECTIVES = {
     "embedsignature": True,
     "embedsignature.format": "clinic",
     "auto_pickle": False,
+    "autotestdict": False,
     "cdivision": True,
     "boundscheck": False,
     "wraparound": False,

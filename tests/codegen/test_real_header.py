@@ -75,7 +75,8 @@ def test_enumerators_have_the_values_of_cuda_bindings(bindings, seen):
         for name, member in getattr(driver, enum).__members__.items()
     }
     ours = {name: seen["facts"][name] for enum in bindings.enums.values() for name in enum.enumerators}
-    shared = ours.keys() & theirs.keys()  # The two may be of different releases.
+    # The two may be of different releases, and this one counts the others.
+    shared = (ours.keys() & theirs.keys()) - {"CU_DEVICE_ATTRIBUTE_MAX"}
 
     assert len(shared) > 250
     assert {name: ours[name] for name in shared} == {name: theirs[name] for name in shared}
