@@ -53,14 +53,18 @@ def build(driver_version: int | None = None) -> Path:
 
 def exports() -> dict[str, int]:
     """Map each driver symbol to the first driver version that has it."""
-    rows = re.findall(r"^(\w+) (\d+)$", (SOURCES / "exports.txt").read_text(), re.MULTILINE)
-    return {symbol: int(since) for symbol, since in rows}
+    return {symbol: int(since) for symbol, since in _rows("exports.txt")}
+
+
+def _rows(name: str) -> list[tuple[str, str]]:
+    return re.findall(r"^(\w+) (\d+)$", (SOURCES / name).read_text(), re.MULTILINE)
 
 
 def _compile(compiler: list[str], header: Path, declarations: str, work: Path) -> None:
     errors = re.findall(r"^\s*(CUDA_(?:SUCCESS|ERROR_\w+))\s*=\s*(\d+)", declarations, re.MULTILINE)
-    for name, rows in (("errors.inc", errors), ("exports.inc", exports().items())):
-        (work / name).write_text("".join(f'{{{number}, "{text}"}},\n' for text, number in rows))
+    lists = {"errors": errors, "exports": _rows("exports.txt"), "unsimulated": _rows("unsimulated.txt")}
+    for name, rows in lists.items():
+        (work / f"{name}.inc").write_text("".join(f'ROW("{text}", {number})\n' for text, number in rows))
     # As one unit, the standard library's templates are compiled once.
     unit = work / "driver.cpp"
     unit.write_text("".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cpp"))))

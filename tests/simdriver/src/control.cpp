@@ -40,7 +40,8 @@ void run_hook(std::string_view name) {
 
 template <class Predicate>
 size_t count_regions(Predicate wanted) {
-  return std::count_if(regions.begin(), regions.end(), [&](const auto& entry) { return wanted(*entry.second); });
+  return std::count_if(regions.begin(), regions.end(),
+                       [&](const auto& entry) { return wanted(*entry.second); });
 }
 
 size_t count_regions(Region::Kind kind) {
@@ -54,7 +55,8 @@ size_t held_bytes(int location) {
     if (region->unobserved && region->location == location) bytes -= region->charge;
   }
   for (const auto& [handle, pool] : pools.live) {
-    if (pool->is_default && !pool->managed && pool->location == location) bytes -= pool->reserved - pool->used;
+    if (pool->is_default && !pool->managed && pool->location == location)
+      bytes -= pool->reserved - pool->used;
   }
   return bytes;
 }
@@ -95,7 +97,8 @@ extern "C" uint64_t simCalls(const char* name) {
   return total;
 }
 
-extern "C" uint64_t simAddFault(const char* name, const char* spared, int code, int64_t after, int64_t times) {
+extern "C" uint64_t simAddFault(const char* name, const char* spared, int code, int64_t after,
+                                int64_t times) {
   Lock lock;
   uint64_t id = next_id();
   armed.push_back(&faults.emplace(id, Fault{name, spared, CUresult(code), after, times}).first->second);
@@ -160,9 +163,9 @@ extern "C" void simLive(char* text, size_t size) {
                "device_allocations": %zu, "managed_allocations": %zu, "pinned_allocations": %zu,
                "address_ranges": %zu, "memory_handles": %zu, "mappings": %zu,
                "device_bytes": %zu, "pinned_bytes": %zu})",
-           streams.live.size(), events.live.size(), captures.size(), graphs.live.size(), executables.live.size(),
-           live_user_objects(), created_pools, count_regions(Region::kPooled), count_regions(Region::kGraph),
-           count_regions(Region::kDevice), count_regions(Region::kManaged), count_regions(Region::kPinned),
-           live_reservations(), live_physical_handles(), count_regions(Region::kMapping), device_bytes,
-           held_bytes(kHost));
+           streams.live.size(), events.live.size(), captures.size(), graphs.live.size(),
+           executables.live.size(), live_user_objects(), created_pools, count_regions(Region::kPooled),
+           count_regions(Region::kGraph), count_regions(Region::kDevice), count_regions(Region::kManaged),
+           count_regions(Region::kPinned), live_reservations(), live_physical_handles(),
+           count_regions(Region::kMapping), device_bytes, held_bytes(kHost));
 }

@@ -22,7 +22,7 @@
   if (CUresult failure = (expression)) return failure
 #define REQUIRE(condition) \
   if (!(condition)) return CUDA_ERROR_INVALID_VALUE
-#define ENTER_AS(need)               \
+#define ENTER_AS(need)            \
   sim::Call call(__func__, need); \
   TRY(call.status)
 #define ENTER() ENTER_AS(sim::Need::kInitialized)

@@ -116,7 +116,8 @@ API cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
   submit(stream, {Work::kNote, {}, executable->last_launch});
   for (const Node* node : hostile_order(graph.nodes)) {
     Work work;
-    if (node->recipe(work)) die("a graph was launched after memory that it uses was freed or put out of reach");
+    if (node->recipe(work))
+      die("a graph was launched after memory that it uses was freed or put out of reach");
     submit(stream, std::move(work));
   }
   executable->last_launch = {submit(stream, {Work::kNote, [executable](CUresult) {}})};

@@ -15,13 +15,26 @@ struct Named {
   const char* name;
 };
 
-// Both lists are generated: from exports.txt, and from the header.
+struct Placeholder {
+  int since;
+  const char* name;
+  void (*function)();
+};
+
+// These lists are generated: from the text files of the same names, and from the header.
+#define ROW(name, number) {number, name},
 constexpr Named kExports[] = {
 #include "exports.inc"
 };
 constexpr Named kErrors[] = {
 #include "errors.inc"
 };
+#undef ROW
+#define ROW(name, since) {since, name, [] { die("%s is not simulated", name); }},
+constexpr Placeholder kPlaceholders[] = {
+#include "unsimulated.inc"
+};
+#undef ROW
 
 void* own_symbol(const char* symbol) {
   static void* const library = [] {
@@ -84,6 +97,11 @@ API cuGetProcAddress_v2(const char* name, void** function, int version, cuuint64
       if (candidate.substr(0, candidate.find('_')) != name || since > driver_version) continue;
       if (since <= version) chosen = symbol;
       if (result) *result = chosen ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
+    }
+    for (const Placeholder& placeholder : kPlaceholders) {
+      if (strcmp(placeholder.name, name) || placeholder.since > version) continue;
+      *function = (void*)placeholder.function;
+      if (result) *result = CU_GET_PROC_ADDRESS_SUCCESS;
     }
   }
   if (chosen) *function = own_symbol(chosen);  // the loader's lock must not be taken under ours

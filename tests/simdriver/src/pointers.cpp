@@ -41,20 +41,24 @@ CUresult describe_pointer(Region* region, uintptr_t address, CUpointer_attribute
       return answer(value, region && region->context ? region->context->handle : nullptr);
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
       if (!region) return answer(value, 0);
-      return answer<int>(value, region->location == kHost && !region->managed ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+      return answer<int>(
+          value, region->location == kHost && !region->managed ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: return answer(value, region ? address : 0);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
       return answer(value, !region || region->is_host_accessible() ? address : 0);
     case CU_POINTER_ATTRIBUTE_BUFFER_ID: return answer(value, region ? region->id : 0);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED: return answer<int>(value, region && region->managed);
-    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return answer<int>(value, region ? ordinal_of(*region) : CU_DEVICE_INVALID);
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      return answer<int>(value, region ? ordinal_of(*region) : CU_DEVICE_INVALID);
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
       return answer<int>(value, region && region->kind == Region::kDevice);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: return answer(value, region ? range_of(*region).first : 0);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE: return answer(value, region ? range_of(*region).second : 0);
     case CU_POINTER_ATTRIBUTE_MAPPED: return answer<int>(value, region != nullptr);
-    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: return answer(value, region ? handle_types_of(*region) : 0);
-    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE: return answer<int>(value, region && is_rdma_capable(*region));
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+      return answer(value, region ? handle_types_of(*region) : 0);
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
+      return answer<int>(value, region && is_rdma_capable(*region));
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
       return answer(value, region && region->pool ? region->pool->handle : nullptr);
     default: die("pointer attribute %d is not simulated", int(attribute));
@@ -71,7 +75,8 @@ API cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdevicept
   return describe_pointer(region.get(), pointer, attribute, value);
 }
 
-API cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values, CUdeviceptr pointer) {
+API cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
+                           CUdeviceptr pointer) {
   ENTER();
   REQUIRE(count && attributes && values);
   Ref<Region> region = region_at(pointer);

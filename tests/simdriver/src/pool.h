@@ -52,10 +52,10 @@ struct Pool {
   void add_hole(size_t offset, size_t size);
   void remove_hole(size_t offset, size_t size);
 
-  std::map<size_t, size_t> holes_;                     // offset to size
-  std::set<std::pair<size_t, size_t>> holes_by_size_;  // size and offset
-  std::map<size_t, size_t> chunk_use_;                 // bytes in use in each chunk that has any
-  std::set<size_t> idle_chunks_;                       // unused, but not yet discarded
+  std::map<size_t, size_t> holes_;                             // offset to size
+  std::set<std::pair<size_t, size_t>> holes_by_size_;          // size and offset
+  std::map<size_t, size_t> chunk_use_;                         // bytes in use in each chunk that has any
+  std::set<size_t> idle_chunks_;                               // unused, but not yet discarded
   std::map<std::array<size_t, 3>, Ref<PendingFree>> pending_;  // by stream id, size and offset
 };
 

@@ -60,7 +60,8 @@ CUresult Pool::take_idle(size_t size, size_t& offset) {
   }
   for_each_chunk(offset, size, [&](size_t chunk, size_t part) {
     bool is_new = !chunk_use_.count(chunk) && !idle_chunks_.erase(chunk);
-    if (is_new && is_host_accessible() && expose(range->base + chunk * kChunk, kChunk, file, chunk * kChunk)) {
+    if (is_new && is_host_accessible() &&
+        expose(range->base + chunk * kChunk, kChunk, file, chunk * kChunk)) {
       die("cannot map host memory for a pool");
     }
     chunk_use_[chunk] += part;

@@ -24,7 +24,8 @@ auto& chosen_pools = *new std::map<Place, Ref<Pool>>;
 
 Place place_of(const CUmemPoolProps& properties) {
   int type = properties.location.type;
-  return {properties.allocType, type, type == kHostLocation || type == kNoLocation ? 0 : properties.location.id};
+  return {properties.allocType, type,
+          type == kHostLocation || type == kNoLocation ? 0 : properties.location.id};
 }
 
 CUmemPoolProps properties_for(const CUmemLocation& location, CUmemAllocationType type) {
@@ -142,7 +143,8 @@ CUresult check_pool_grant(const Pool& pool, const CUmemAccessDesc& grant) {
   TRY(check_device(device));
   if (pool.managed) return CUDA_ERROR_NOT_SUPPORTED;
   if (pool.location == kHost) return CUDA_SUCCESS;
-  bool possible = grant.flags ? device == pool.location || can_access_peer(device, pool.location) : device != pool.location;
+  bool possible = grant.flags ? device == pool.location || can_access_peer(device, pool.location)
+                              : device != pool.location;
   return possible ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
@@ -220,7 +222,8 @@ API cuMemPoolGetAttribute(CUmemoryPool handle, CUmemPool_attribute attribute, vo
   switch (int(attribute)) {
     case CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES:
     case CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC:
-    case CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES: return put(value, pool->reuse_policies[attribute - 1]);
+    case CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES:
+      return put(value, pool->reuse_policies[attribute - 1]);
     case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: return put(value, pool->release_threshold);
     case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: return put(value, pool->reserved);
     case CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH: return put(value, pool->reserved_high);

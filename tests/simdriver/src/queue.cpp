@@ -180,7 +180,9 @@ CUresult synchronize(const Context& context, const Marks& marks) {
   return context.error;
 }
 
-void destroy_later(std::function<void()> destructor) { destructor_thread.post(std::move(destructor), [] {}); }
+void destroy_later(std::function<void()> destructor) {
+  destructor_thread.post(std::move(destructor), [] {});
+}
 
 bool settle(int seconds) {
   time_t deadline = time(nullptr) + seconds;

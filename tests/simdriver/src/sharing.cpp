@@ -60,7 +60,8 @@ CUresult create_shared_file(Pool& pool, size_t size) {
 }
 
 void check_exporter_holds(const Region& block) {
-  if (block.pool && block.pool->imported && read_serial(*block.pool, block.page_offset) != block.export_serial) {
+  if (block.pool && block.pool->imported &&
+      read_serial(*block.pool, block.page_offset) != block.export_serial) {
     die("the exporter freed the memory imported at %p before its importer did", (void*)block.base);
   }
 }

@@ -44,7 +44,8 @@ CUresult allocate_async(CUdeviceptr* pointer, size_t size, const Ref<Pool>& pool
   *pointer = 0;
   if (!size) return CUDA_SUCCESS;
   Ref<Region> region;
-  TRY(stream->capture ? allocate_for_graph(*pool, size, stream, region) : allocate_block(pool, size, stream, region));
+  TRY(stream->capture ? allocate_for_graph(*pool, size, stream, region)
+                      : allocate_block(pool, size, stream, region));
   *pointer = region->base;
   return CUDA_SUCCESS;
 }
@@ -101,7 +102,8 @@ void free_block(const Ref<Region>& block, const Ref<Stream>& stream) {
     if (size) pool.give_back(block->page_offset, size);
     return;
   }
-  auto pending = std::make_shared<PendingFree>(PendingFree{block->page_offset, size, {stream, stream->submitted + 1}});
+  auto pending =
+      std::make_shared<PendingFree>(PendingFree{block->page_offset, size, {stream, stream->submitted + 1}});
   if (size) pool.defer(pending);
   auto arrive = [block, pending](CUresult) {
     if (block->state == Region::kPromised) {

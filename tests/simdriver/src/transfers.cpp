@@ -20,7 +20,7 @@ enum class Use { kCopyFrom, kCopyTo, kFill, kPoll };
 
 bool may_touch(Region& region, const Context& context, Use use) {
   int needed = use == Use::kCopyFrom || use == Use::kPoll ? CU_MEM_ACCESS_FLAGS_PROT_READ
-                                                         : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+                                                          : CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   switch (region.kind) {
     case Region::kMapping: return (region.access[context.device] & needed) == needed;
     case Region::kPooled: return (region.pool->access[context.device] & needed) == needed;
@@ -138,7 +138,8 @@ CUresult fill(uintptr_t address, size_t pitch, Element value, size_t columns, si
   size_t row_size, extent;
   REQUIRE(!__builtin_mul_overflow(columns, sizeof value, &row_size) && address % sizeof value == 0);
   REQUIRE(rows == 1 || (pitch >= row_size && pitch % sizeof value == 0));
-  REQUIRE(!__builtin_mul_overflow(rows - 1, pitch, &extent) && !__builtin_add_overflow(extent, row_size, &extent));
+  REQUIRE(!__builtin_mul_overflow(rows - 1, pitch, &extent) &&
+          !__builtin_add_overflow(extent, row_size, &extent));
   return issue(stream, [=, context = stream->context](Work& work) {
     Ref<Span> span;
     TRY(Span::claim(address, extent, *context, Use::kFill, span));
