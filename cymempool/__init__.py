@@ -1,0 +1,129 @@
+"""Stream-ordered CUDA memory pools."""
+
+import os as _os
+
+from cymempool._allocators.arena.arena import Arena
+from cymempool._allocators.mempool import MemPool
+from cymempool._allocators.names import (
+    allocator_names,
+    create_allocator,
+    register_allocator,
+    unregister_allocator,
+)
+from cymempool._base.constants import HOST
+from cymempool._base.errors import (
+    CudaError,
+    DeviceMismatchError,
+    Error,
+    NoDeviceError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from cymempool._core.allocator import Allocator
+from cymempool._core.buffer import Buffer
+from cymempool._core.stats import Stats
+from cymempool._driver.device import device_count
+from cymempool._driver.event import Event
+from cymempool._driver.features import build_info
+from cymempool._driver.stream import SYNC, Stream
+from cymempool._execution.context import ExecutionContext
+from cymempool._execution.registry import (
+    clear_device_pool,
+    get_device_pool,
+    pool_for_stream,
+    set_device_pool,
+    using_pool,
+)
+
+TYPE_CHECKING = False  # importing typing would double the import time of the package
+if TYPE_CHECKING:
+    from cymempool import ops
+    from cymempool._allocators.adapt import adapt
+    from cymempool._allocators.custom import CustomAllocator
+    from cymempool._driver.pointers import memory_type_of
+    from cymempool._execution.future import DeviceFuture
+    from cymempool._execution.graph import Graph
+    from cymempool._execution.op import DeviceOp
+    from cymempool._execution.policy import RoundRobin, SingleStream, set_default_policy
+    from cymempool._execution.tensor import Tensor
+    from cymempool._trace.record import record_trace
+
+# The names that load on first use, and their modules.
+_LAZY = {
+    "CustomAllocator": "_allocators.custom",
+    "DeviceFuture": "_execution.future",
+    "DeviceOp": "_execution.op",
+    "Graph": "_execution.graph",
+    "RoundRobin": "_execution.policy",
+    "SingleStream": "_execution.policy",
+    "Tensor": "_execution.tensor",
+    "adapt": "_allocators.adapt",
+    "memory_type_of": "_driver.pointers",
+    "ops": "ops",
+    "record_trace": "_trace.record",
+    "set_default_policy": "_execution.policy",
+}
+
+__all__ = [
+    "HOST",
+    "SYNC",
+    "Allocator",
+    "Arena",
+    "Buffer",
+    "CudaError",
+    "CustomAllocator",
+    "DeviceFuture",
+    "DeviceMismatchError",
+    "DeviceOp",
+    "Error",
+    "Event",
+    "ExecutionContext",
+    "Graph",
+    "MemPool",
+    "NoDeviceError",
+    "OutOfMemoryError",
+    "RoundRobin",
+    "SingleStream",
+    "Stats",
+    "Stream",
+    "Tensor",
+    "UnsupportedError",
+    "adapt",
+    "allocator_names",
+    "build_info",
+    "clear_device_pool",
+    "create_allocator",
+    "device_count",
+    "get_device_pool",
+    "get_include",
+    "memory_type_of",
+    "ops",
+    "pool_for_stream",
+    "record_trace",
+    "register_allocator",
+    "set_default_policy",
+    "set_device_pool",
+    "unregister_allocator",
+    "using_pool",
+]
+
+
+def get_include() -> str:
+    """The folder that holds cymempool.h and its .pxd, for compiling against the C table."""
+    return _os.path.join(_os.path.dirname(__file__), "include")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
+if not TYPE_CHECKING:  # a checker that saw it would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'cymempool' has no attribute {name!r}")
+        from importlib import import_module
+
+        module = import_module(f"cymempool.{_LAZY[name]}")
+        globals()[name] = module if name == _LAZY[name] else getattr(module, name)
+        return globals()[name]

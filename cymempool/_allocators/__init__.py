@@ -1,0 +1,1 @@
+"""The allocators, and the registry of their names."""

@@ -1,0 +1,263 @@
+"""The `Arena` allocator."""
+
+cimport cython
+from libc.stdint cimport SIZE_MAX, uintptr_t
+
+from cymempool._allocators.arena.debug cimport (
+    Guarded,
+    Watch,
+    allocate_guarded,
+    begin_watch,
+    describe,
+    end_watch,
+    free_guarded,
+    unlink,
+)
+from cymempool._allocators.arena.grow cimport serve, zone_of
+from cymempool._allocators.arena.heap cimport UNIT, Block, FreeSet, take_block
+from cymempool._allocators.arena.lanes cimport blocks_of, put_in_lane
+from cymempool._allocators.arena.lifetime cimport new_state, retire
+from cymempool._allocators.arena.pages cimport set_access
+from cymempool._allocators.arena.shrink cimport shrink_to
+from cymempool._allocators.arena.state cimport State
+from cymempool._base.atomic cimport load, store
+from cymempool._base.bits cimport round_up
+from cymempool._base.lock cimport lock, unlock
+from cymempool._base.status cimport NO_RECORDS, OK, TOO_LARGE, Status
+from cymempool._core.allocator cimport Allocator
+from cymempool._core.contract cimport IN_STREAM_ORDER, MAX_ALIGNMENT, Grant, Request
+from cymempool._core.deferred cimport drain
+from cymempool._driver.cuda cimport refusal
+from cymempool._driver.device cimport HOST, check_device, check_peers, open_device
+from cymempool._driver.failure cimport check
+from cymempool._driver.timeline cimport Timeline
+
+import os
+
+from cymempool._base.errors import UnsupportedError, device_mismatch
+from cymempool._base.sizes import host_memory, parse_size
+from cymempool._driver.device import device_capacity
+
+
+@cython.no_gc_clear
+cdef class Arena(Allocator):
+    """A pool that splits and merges blocks over reserved addresses, and maps pages as it grows.
+
+    `Arena(HOST)` holds ordinary memory and needs no GPU; with `pinned` it is page-locked. With an
+    `upstream` allocator it takes slabs from that instead of pages. `limit` caps the reserved bytes.
+    `on_out_of_memory(size)` is the last resort: it frees something and returns True for another try.
+    `debug`, or CYMEMPOOL_DEBUG=1, adds guard bytes, poison and `leaks`.
+    """
+
+    cdef State* _state
+    cdef Watch _watch      # its state is NULL unless debugging
+    cdef size_t _host_ram  # SIZE_MAX unless the pages are the host's
+
+    def __init__(
+        self, device=None, *, limit=None, pinned=False, upstream=None, on_out_of_memory=None, debug=False
+    ):
+        self._check_unopened()
+        if on_out_of_memory is not None and not callable(on_out_of_memory):
+            raise TypeError(f"on_out_of_memory must be callable, not {type(on_out_of_memory).__name__}")
+        cdef int ordinal = choose_device(device, pinned, upstream)
+        cdef size_t most = parse_limit(limit, ordinal)
+        cdef Allocator source = upstream
+        cdef str memory_type = "cuda" if ordinal != HOST else "cuda-pinned" if pinned else "host"
+        self._state = new_state(ordinal, pinned, source)
+        self._lock = &self._state.lock
+        self._sibling = &self._state.sibling
+        self._limit = self._state.limit = most
+        self._host_ram = host_memory() if ordinal == HOST and source is None else SIZE_MAX
+        self._alignment = MAX_ALIGNMENT
+        self._on_out_of_memory = on_out_of_memory
+        if source is not None:
+            memory_type = source._memory_type
+            self._needs_driver = source._needs_driver
+        if debug or os.environ.get("CYMEMPOOL_DEBUG", "0") not in ("", "0"):
+            from cymempool._allocators.arena.leaks import report_at_exit
+
+            begin_watch(&self._watch, self._state, ordinal if memory_type == "cuda" else HOST)
+            report_at_exit(self)
+        else:
+            self._caches = True
+            self._freeing = IN_STREAM_ORDER
+        self._open(ordinal, memory_type)
+
+    def __dealloc__(self):
+        if self._watch.state != NULL:
+            end_watch(&self._watch)
+        if self._state != NULL:
+            retire(self._state)
+
+    @property
+    def limit(self):
+        """The most bytes that may be reserved, or None. Lowering it gives back what is idle above it."""
+        return None if self._limit == SIZE_MAX else self._limit
+
+    @limit.setter
+    def limit(self, limit):
+        cdef State* state = self._usable_state()
+        cdef size_t most = parse_limit(limit, self._device)
+        lock(self._lock)
+        self._limit = state.limit = most
+        unlock(self._lock)
+        if load(&state.reserved) > most:
+            drain(self, True)
+            check(shrink_to(state, most, True))
+
+    @property
+    def headroom(self):
+        """The bytes that growth leaves free on the device for NCCL, cuBLAS and the like (256 MiB at first)."""
+        return self._usable_state().headroom
+
+    @headroom.setter
+    def headroom(self, headroom):
+        cdef State* state = self._usable_state()
+        cdef size_t size = parse_size(headroom, lambda: device_capacity(self._device))
+        lock(self._lock)
+        state.headroom = size
+        unlock(self._lock)
+
+    def enable_access_from(self, *devices):
+        """Let these devices read and write the arena's memory, that of live buffers included."""
+        self._set_access(devices, True)
+
+    def disable_access_from(self, *devices):
+        """Undo `enable_access_from`. No work on these devices may still be using the memory."""
+        self._set_access(devices, False)
+
+    def is_accessible_from(self, device):
+        """Whether a device, or HOST, can read and write the arena's memory."""
+        cdef State* state = self._usable_state()
+        cdef int ordinal = check_device(device)
+        if ordinal == HOST or ordinal == self._device:
+            return ordinal == self._device or self._host_accessible
+        if state.upstream == NULL:
+            return bool(load(&state.pages.accessors) >> ordinal & 1)
+        if hasattr(<object>state.upstream, "is_accessible_from"):
+            return (<object>state.upstream).is_accessible_from(ordinal)
+        return self._memory_type in ("cuda-pinned", "cuda-managed")
+
+    def leaks(self):
+        """In debug mode, list what is still allocated as (ptr, size, "file:line"), oldest first."""
+        return describe(self._debug_watch(), &self._watch.live)
+
+    def overruns(self):
+        """In debug mode, list the freed allocations whose guard bytes were changed, like `leaks`."""
+        drain(self, True)
+        return describe(self._debug_watch(), &self._watch.overrun)
+
+    cdef State* _usable_state(self) except NULL:
+        if self._state == NULL:
+            raise TypeError("this Arena was never initialised")
+        if self._needs_driver:
+            check(refusal())
+        return self._state
+
+    cdef Watch* _debug_watch(self) except NULL:
+        if self._watch.state == NULL:
+            raise ValueError("this Arena keeps no such list; make it with debug=True")
+        return &self._watch
+
+    cdef int _set_access(self, tuple devices, bint allowed) except -1:
+        cdef State* state = self._usable_state()
+        cdef int peer
+        cdef Status status
+        if state.upstream != NULL:
+            name = "enable_access_from" if allowed else "disable_access_from"
+            if not hasattr(<object>state.upstream, name):
+                raise UnsupportedError("access to slabs is their upstream's to grant, and this one cannot")
+            getattr(<object>state.upstream, name)(*devices)
+            return 0
+        if not state.pages.from_driver:
+            raise UnsupportedError("devices cannot reach ordinary host memory; use Arena(HOST, pinned=True)")
+        for peer in check_peers(devices, self._device, allowed):
+            with nogil:
+                status = set_access(&state.pages, peer, allowed)
+            check(status)
+        return 0
+
+    cdef bint _reuse(self, Request* request, Grant* grant) noexcept nogil:
+        cdef State* state = self._state
+        cdef FreeSet* own = blocks_of(state, request.timeline)
+        if own == NULL and state.lanes.count >= state.lane_limit:
+            return False
+        cdef size_t size = round_up(request.size, UNIT)
+        cdef Block* block = take_block(&state.heap, own, zone_of(size), size, request.alignment)
+        if block == NULL:
+            return False
+        grant[0] = Grant(block.address, <uintptr_t>block)
+        return True
+
+    cdef bint _recycle(self, uintptr_t cookie, Timeline* timeline) noexcept nogil:
+        return put_in_lane(self._state, <Block*>cookie, timeline)
+
+    cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:
+        # Untouched host pages cost nothing, so the kernel would grant any size. Like malloc, refuse
+        # what could never be touched, unless the user has set a limit of their own.
+        lock(self._lock)
+        cdef bint too_large = request.size > self._host_ram and self._limit == SIZE_MAX
+        unlock(self._lock)
+        if too_large:
+            return TOO_LARGE
+        if self._watch.state != NULL:
+            return allocate_guarded(&self._watch, request, grant)
+        cdef Block* block = NULL
+        cdef Status status = serve(self._state, request, &block)
+        if status == OK:
+            grant[0] = Grant(block.address, <uintptr_t>block)
+        return status
+
+    cdef Status _deallocate(self, uintptr_t cookie, size_t size, Timeline* timeline) noexcept nogil:
+        if self._watch.state != NULL:
+            return free_guarded(&self._watch, <Guarded*>cookie)
+        lock(self._lock)
+        cdef bint kept = put_in_lane(self._state, <Block*>cookie, timeline)
+        unlock(self._lock)
+        return OK if kept else NO_RECORDS
+
+    cdef void _note_free(self, uintptr_t cookie) noexcept nogil:
+        if self._watch.state != NULL:
+            unlink(<Guarded*>cookie)
+
+    cdef Status _trim(self, size_t keep) noexcept nogil:
+        return shrink_to(self._state, keep, False) if self._state != NULL else OK
+
+    cdef size_t _reserved(self) noexcept nogil:
+        return load(&self._state.reserved) if self._state != NULL else 0
+
+    cdef size_t _peak_reserved(self) noexcept nogil:
+        return load(&self._state.peak_reserved) if self._state != NULL else 0
+
+    cdef Status _reset_peak_reserved(self) noexcept nogil:
+        if self._state != NULL:
+            lock(self._lock)
+            store(&self._state.peak_reserved, self._state.reserved)
+            unlock(self._lock)
+        return OK
+
+    cdef int _raise(self, Status status) except -1:
+        if not self._closed and self._state.upstream != NULL:
+            return (<Allocator>self._state.upstream)._raise(status)
+        return Allocator._raise(self, status)
+
+
+cdef int choose_device(device, bint pinned, upstream) except -2:
+    cdef int ordinal
+    if upstream is None:
+        ordinal = HOST if pinned and device is None else check_device(device)
+        if pinned and ordinal != HOST:
+            raise ValueError("pinned memory is on the host; use Arena(HOST, pinned=True)")
+        return open_device(ordinal)
+    if not isinstance(upstream, Allocator) or upstream.memory_type is None:
+        raise TypeError(f"upstream must be an Allocator, not {type(upstream).__name__}; see adapt()")
+    if pinned and upstream.memory_type != "cuda-pinned":
+        raise ValueError(f"pinned=True, but the upstream gives {upstream.memory_type} memory")
+    ordinal = upstream.device if device is None else check_device(device)
+    if ordinal != upstream.device:
+        raise device_mismatch("upstream", upstream.device, "Arena", ordinal)
+    return ordinal
+
+
+cdef size_t parse_limit(limit, int device) except? 1:
+    return SIZE_MAX if limit is None else parse_size(limit, lambda: device_capacity(device))

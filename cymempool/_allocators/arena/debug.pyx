@@ -1,0 +1,203 @@
+"""The debug arena: guard bytes, poison and call sites.
+
+Its blocks are idle when allocated and when freed, so it can fill and read them out of stream order.
+"""
+
+from libc.stdint cimport uint8_t
+from libc.stdio cimport fprintf, stderr
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memset, strdup
+
+from cymempool._allocators.arena.grow cimport serve
+from cymempool._allocators.arena.heap cimport UNIT, give
+from cymempool._base.bits cimport round_up
+from cymempool._base.gil cimport holds_gil
+from cymempool._base.lock cimport lock, unlock
+from cymempool._base.status cimport NO_RECORDS, OK
+from cymempool._driver cimport cuda
+from cymempool._driver.device cimport HOST, Scope, enter_device, leave_device
+from cymempool._driver.identity cimport service_stream
+from cymempool._driver.timeline cimport Timeline, synchronize
+
+import os
+import sys
+
+
+cdef enum:
+    GUARD = 256         # bytes on each side; behind, the rounding adds to them
+    GUARD_BYTE = 0xFD
+    POISON_BYTE = 0xFF  # NaN in every floating-point type
+
+cdef str PACKAGE_FOLDER = os.path.dirname(sys.modules["cymempool"].__file__) + os.sep
+
+
+cdef void begin_watch(Watch* watch, State* state, int device) noexcept nogil:
+    watch.state = state
+    watch.device = device
+    watch.live.previous = watch.live.next = &watch.live
+    watch.overrun.previous = watch.overrun.next = &watch.overrun
+
+
+cdef void end_watch(Watch* watch) noexcept nogil:
+    while watch.live.next != &watch.live:
+        discard(watch.live.next)
+    while watch.overrun.next != &watch.overrun:
+        discard(watch.overrun.next)
+
+
+cdef void link(Guarded* ring, Guarded* guarded) noexcept nogil:
+    guarded.previous = ring.previous
+    guarded.next = ring
+    ring.previous.next = guarded
+    ring.previous = guarded
+
+
+cdef void unlink(Guarded* guarded) noexcept nogil:
+    guarded.previous.next = guarded.next
+    guarded.next.previous = guarded.previous
+    guarded.previous = guarded.next = guarded
+
+
+cdef void discard(Guarded* guarded) noexcept nogil:
+    unlink(guarded)
+    free(guarded.site)
+    free(guarded)
+
+
+cdef inline size_t back_guard(size_t size) noexcept nogil:
+    return round_up(size, UNIT) - size + GUARD
+
+
+cdef Status allocate_guarded(Watch* watch, Request* request, Grant* grant) noexcept nogil:
+    cdef Guarded* guarded = <Guarded*>calloc(1, sizeof(Guarded))
+    if guarded == NULL:
+        return NO_RECORDS
+    guarded.previous = guarded.next = guarded
+    cdef size_t front = max(request.alignment, <size_t>GUARD)
+    cdef Request padded = request[0]
+    padded.size = front + request.size + back_guard(request.size)
+    cdef Status status = serve(watch.state, &padded, &guarded.block)
+    request.outlook = padded.outlook
+    if status != OK:
+        discard(guarded)
+        return status
+    guarded.ptr = guarded.block.address + front
+    guarded.size = request.size
+    status = fill(watch, guarded.ptr - GUARD, GUARD, GUARD_BYTE)
+    if status == OK:
+        status = fill(watch, guarded.ptr + guarded.size, back_guard(guarded.size), GUARD_BYTE)
+    if status != OK:
+        make_idle(watch, guarded, False)
+        return status
+    if holds_gil():
+        with gil:
+            guarded.site = call_site()
+    lock(&watch.state.lock)
+    link(&watch.live, guarded)
+    unlock(&watch.state.lock)
+    grant[0] = Grant(guarded.ptr, <uintptr_t>guarded)
+    return OK
+
+
+cdef Status free_guarded(Watch* watch, Guarded* guarded) noexcept nogil:
+    cdef uint8_t[2 * GUARD + UNIT] guards
+    cdef size_t behind = back_guard(guarded.size)
+    cdef Status status = read(watch, guarded.ptr - GUARD, GUARD, guards)
+    if status == OK:
+        status = read(watch, guarded.ptr + guarded.size, behind, guards + <size_t>GUARD)
+    if status == OK:
+        status = fill(watch, guarded.ptr, guarded.size, POISON_BYTE)
+    if status != OK:
+        return status
+    cdef size_t index = 0
+    while index < GUARD + behind and guards[index] == GUARD_BYTE:
+        index += 1
+    if index < GUARD + behind:  # a free cannot raise, and may have no GIL to warn with
+        fprintf(
+            stderr,
+            "cymempool: something wrote %s of the %zu bytes at %#zx, allocated at %s\n",
+            <char*>"before the start" if index < GUARD else <char*>"past the end",
+            guarded.size,
+            <size_t>guarded.ptr,
+            guarded.site if guarded.site != NULL else <char*>"an unknown place",
+        )
+    make_idle(watch, guarded, index < GUARD + behind)
+    return OK
+
+
+cdef void make_idle(Watch* watch, Guarded* guarded, bint was_overrun) noexcept nogil:
+    lock(&watch.state.lock)
+    give(&watch.state.heap, &watch.state.heap.idle, guarded.block, 0)
+    if was_overrun:
+        link(&watch.overrun, guarded)
+    unlock(&watch.state.lock)
+    if not was_overrun:
+        discard(guarded)
+
+
+cdef Status fill(Watch* watch, uintptr_t address, size_t size, uint8_t byte) noexcept nogil:
+    if watch.device == HOST:
+        memset(<void*>address, byte, size)
+        return OK
+    return on_device(watch.device, address, size, byte, NULL)
+
+
+cdef Status read(Watch* watch, uintptr_t address, size_t size, uint8_t* into) noexcept nogil:
+    if watch.device == HOST:
+        memcpy(into, <void*>address, size)
+        return OK
+    return on_device(watch.device, address, size, 0, into)
+
+
+cdef Status on_device(int device, uintptr_t address, size_t size, uint8_t byte, uint8_t* into) noexcept nogil:
+    """Read device memory `into` the host or, given NULL, fill it. Waits for that alone."""
+    cdef Timeline* service = NULL
+    cdef Scope scope
+    cdef Status status = service_stream(device, &service) or enter_device(device, &scope)
+    if status != OK:
+        return status
+    if into != NULL:
+        status = cuda.cuMemcpyAsync(<uintptr_t>into, address, size, service.handle)
+    else:
+        status = cuda.cuMemsetD8Async(address, byte, size, service.handle)
+    leave_device(&scope)
+    return status or synchronize(service)
+
+
+cdef char* call_site() noexcept:
+    try:
+        frame = sys._getframe()
+    except ValueError:  # compiled code, with no Python above it
+        return NULL
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame = frame.f_back
+    site = os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    return strdup(site)
+
+
+cdef list describe(Watch* watch, Guarded* ring):
+    """List a ring as (ptr, size, site), oldest first. It is copied, as no Python runs under the lock."""
+    cdef size_t count = 0
+    cdef size_t index
+    lock(&watch.state.lock)
+    cdef Guarded* guarded = ring.next
+    while guarded != ring:
+        count += 1
+        guarded = guarded.next
+    cdef Guarded* copies = <Guarded*>malloc((count + 1) * sizeof(Guarded))
+    for index in range(count if copies != NULL else 0):
+        guarded = guarded.next
+        copies[index] = guarded[0]
+        copies[index].site = strdup(guarded.site) if guarded.site != NULL else NULL
+    unlock(&watch.state.lock)
+    if copies == NULL:
+        raise MemoryError()
+    try:
+        return [
+            (copy.ptr, copy.size, os.fsdecode(copy.site) if copy.site != NULL else None)
+            for copy in copies[:count]
+        ]
+    finally:
+        for index in range(count):
+            free(copies[index].site)
+        free(copies)

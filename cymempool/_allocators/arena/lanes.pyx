@@ -1,0 +1,105 @@
+"""Moving freed blocks out of their streams' lanes once the work before them has finished."""
+
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free, malloc
+
+from cymempool._allocators.arena.heap cimport first_from, is_empty, listed_after, unlist
+from cymempool._base.atomic cimport load
+from cymempool._base.lock cimport lock, unlock
+from cymempool._base.table cimport table_after, table_insert, table_remove
+from cymempool._core.siblings cimport GRAPH_HELD, NOTHING, QUEUED_WORK
+from cymempool._driver.timeline cimport GRAPH, has_passed, hold, is_worth_waiting_for, let_go
+
+
+cdef struct Question:
+    Timeline* timeline
+    uint64_t moment
+
+
+cdef inline Lane* lane_after(State* state, Lane* lane) noexcept nogil:
+    return <Lane*>table_after(&state.lanes, &lane.entry if lane != NULL else NULL)
+
+
+cdef Lane* add_lane(State* state, Timeline* timeline) noexcept nogil:
+    cdef Lane* lane = <Lane*>calloc(1, sizeof(Lane))
+    if lane != NULL:
+        lane.entry.key = <size_t>timeline
+        lane.timeline = hold(timeline)
+        table_insert(&state.lanes, &lane.entry)
+    return lane
+
+
+cdef void reclaim(State* state, Timeline* skipped) noexcept nogil:
+    """Make idle what has finished, in every lane but one (NULL for all). Takes the lock; never waits."""
+    ask_streams(state, skipped)
+    cdef Lane* emptied = NULL
+    cdef Lane* following
+    lock(&state.lock)
+    cdef Lane* lane = lane_after(state, NULL)
+    while lane != NULL:
+        following = lane_after(state, lane)
+        if lane.timeline != skipped:
+            sweep(state, lane)
+            if is_empty(&lane.blocks):
+                table_remove(&state.lanes, &lane.entry)
+                lane.entry.next = &emptied.entry if emptied != NULL else NULL
+                emptied = lane
+        lane = following
+    state.last_lane = NULL
+    state.lane_limit = max(<size_t>FEW_LANES, 2 * state.lanes.count)
+    unlock(&state.lock)
+    while emptied != NULL:
+        lane, emptied = emptied, <Lane*>emptied.entry.next
+        let_go(lane.timeline)
+        free(lane)
+
+
+cdef void ask_streams(State* state, Timeline* skipped) noexcept nogil:
+    """Bring the lanes' timelines up to date, with the driver calls outside the lock."""
+    cdef size_t count = 0
+    cdef size_t index
+    lock(&state.lock)
+    cdef Question* questions = <Question*>malloc(state.lanes.count * sizeof(Question))
+    cdef Lane* lane = lane_after(state, NULL) if questions != NULL else NULL
+    while lane != NULL:
+        if lane.timeline != skipped and lane.timeline.kind != GRAPH and not is_empty(&lane.blocks):
+            questions[count] = Question(hold(lane.timeline), lane.newest)
+            count += 1
+        lane = lane_after(state, lane)
+    unlock(&state.lock)
+    for index in range(count):
+        has_passed(questions[index].timeline, questions[index].moment, 0)
+        let_go(questions[index].timeline)
+    free(questions)
+
+
+cdef void sweep(State* state, Lane* lane) noexcept nogil:
+    cdef uint64_t passed = load(&lane.timeline.passed)
+    if passed == lane.swept and passed < lane.newest:
+        return
+    lane.swept = passed
+    cdef Block* block
+    cdef Block* following
+    cdef int zone
+    for zone in range(2):
+        block = first_from(&lane.blocks.zones[zone], 0)
+        while block != NULL:
+            following = listed_after(block)
+            if block.stamp <= passed:
+                unlist(block)
+                give(&state.heap, &state.heap.idle, block, 0)
+            block = following
+
+
+cdef Outlook outlook_of(State* state) noexcept nogil:
+    """Under the lock: what waiting could make idle."""
+    cdef Outlook outlook = QUEUED_WORK if state.in_transit else NOTHING
+    cdef Lane* lane = lane_after(state, NULL)
+    while lane != NULL and outlook != QUEUED_WORK:
+        if not is_empty(&lane.blocks):
+            if is_worth_waiting_for(lane.timeline):
+                outlook = QUEUED_WORK
+            elif lane.timeline.kind == GRAPH:
+                outlook = GRAPH_HELD
+        lane = lane_after(state, lane)
+    return outlook

@@ -1,0 +1,6 @@
+from cymempool._allocators.arena.state cimport State
+from cymempool._core.contract cimport AllocatorCore
+
+
+cdef State* new_state(int device, bint pinned, AllocatorCore upstream) except NULL
+cdef void retire(State* state) noexcept

@@ -1,0 +1,125 @@
+"""Placing a request across neighbouring blocks of different sets, on as few new pages as possible."""
+
+from cymempool._allocators.arena.heap cimport (
+    absorb_next,
+    bin_of,
+    carve,
+    end_of,
+    first_from,
+    listed_after,
+)
+from cymempool._base.bits cimport round_down, round_up
+
+
+cdef enum:
+    QUICK_SEEDS = 32    # idle blocks tried by a search that is not thorough,
+    QUICK_FRACTION = 8  # from this fraction of the request's size up
+
+
+cdef inline bint is_backed(Plan* plan, Block* block) noexcept nogil:
+    """Whether a block is free for this request, with memory behind it."""
+    return block != NULL and block.owner != NULL and (block.owner == &plan.heap.idle or block.owner == plan.own)
+
+
+cdef inline bint is_usable(Plan* plan, Block* block) noexcept nogil:
+    return is_backed(plan, block) or (block != NULL and block.owner == &plan.heap.vacant)
+
+
+cdef inline uintptr_t first_page(Block* vacant, uintptr_t address) noexcept nogil:
+    return round_down(max(address, vacant.address), GRANULE)
+
+
+cdef inline size_t bytes_to_back(Block* vacant, uintptr_t address, size_t size) noexcept nogil:
+    return round_up(min(address + size, end_of(vacant)), GRANULE) - first_page(vacant, address)
+
+
+cdef void consider(Plan* plan, Block* block, uintptr_t address) noexcept nogil:
+    """Try the request at `address`, which is in `block` or after it."""
+    while is_usable(plan, block) and end_of(block) <= address:
+        block = block.after
+    cdef Block* first = block
+    cdef Block* vacant = NULL
+    cdef size_t cost = 0
+    while is_usable(plan, block):
+        if block.owner == &plan.heap.vacant:
+            cost += bytes_to_back(block, address, plan.size)
+            vacant = block if vacant == NULL else vacant
+        if end_of(block) >= address + plan.size:
+            break
+        block = block.after
+    else:
+        return
+    cdef size_t gap = vacant.size if vacant != NULL else 0
+    if plan.first == NULL or cost < plan.cost or (cost == plan.cost and gap < plan.gap):
+        plan.first, plan.address, plan.cost, plan.gap, plan.vacant = first, address, cost, gap, vacant
+
+
+cdef void consider_from_left(Plan* plan, Block* seed) noexcept nogil:
+    """Try the request as far left as the backed blocks before `seed` reach."""
+    cdef Block* block = seed
+    while seed.address - block.address < plan.size + plan.alignment and is_backed(plan, block.before):
+        block = block.before
+    consider(plan, block, round_up(block.address, plan.alignment))
+
+
+cdef void consider_from_right(Plan* plan, Block* vacant) noexcept nogil:
+    """Try the request ending with the backed blocks after a vacant one."""
+    cdef Block* block = vacant
+    while end_of(block) - end_of(vacant) < plan.size and is_backed(plan, block.after):
+        block = block.after
+    if block == vacant or end_of(block) - vacant.address < plan.size:
+        return
+    cdef uintptr_t address = round_down(end_of(block) - plan.size, plan.alignment)
+    if address >= vacant.address:
+        consider(plan, vacant, address)
+
+
+cdef inline bint is_free_of_cost(Plan* plan) noexcept nogil:
+    return plan.first != NULL and plan.cost == 0
+
+
+cdef void consider_every_run(Plan* plan, FreeSet* blocks) noexcept nogil:
+    cdef Block* block = first_from(&blocks.zones[plan.zone], 0) if blocks != NULL else NULL
+    while block != NULL and not is_free_of_cost(plan):
+        if not is_backed(plan, block.before):
+            consider_from_left(plan, block)
+        block = listed_after(block)
+
+
+cdef void find_place(Plan* plan, Block* hint, bint thorough) noexcept nogil:
+    """Fill in the cheapest place. Only a thorough search, which visits every free block, misses none."""
+    plan.first = NULL
+    if hint != NULL:
+        consider_from_left(plan, hint)
+    cdef int seeds = QUICK_SEEDS
+    cdef Block* block
+    if thorough:
+        consider_every_run(plan, &plan.heap.idle)
+        consider_every_run(plan, plan.own)
+    elif plan.own != NULL:  # blocks of two sets side by side: one of them is idle
+        block = first_from(&plan.heap.idle.zones[plan.zone], bin_of(plan.size // QUICK_FRACTION))
+        while block != NULL and seeds and not is_free_of_cost(plan):
+            consider_from_left(plan, block)
+            block = listed_after(block)
+            seeds -= 1
+    block = first_from(&plan.heap.vacant.zones[plan.zone], 0)
+    while block != NULL and not is_free_of_cost(plan):
+        consider_from_left(plan, block)
+        consider_from_right(plan, block)
+        block = listed_after(block)
+
+
+cdef Block* claim(Plan* plan) noexcept nogil:
+    """Make the place of a plan that costs nothing into one live block."""
+    cdef uintptr_t end = plan.address + plan.size
+    cdef Block* block = carve(plan.heap, plan.first, plan.address, min(end, end_of(plan.first)) - plan.address)
+    while end_of(block) < end:
+        carve(plan.heap, block.after, end_of(block), min(end, end_of(block.after)) - end_of(block))
+        absorb_next(plan.heap, block)
+    return block
+
+
+cdef Block* claim_vacant(Plan* plan) noexcept nogil:
+    """Make the first stretch that the plan needs backed into a live block."""
+    cdef size_t size = bytes_to_back(plan.vacant, plan.address, plan.size)
+    return carve(plan.heap, plan.vacant, first_page(plan.vacant, plan.address), size)

@@ -1,0 +1,62 @@
+"""Slabs: memory that an arena takes from an upstream allocator, and returns only whole."""
+
+from libc.stdlib cimport free, malloc
+
+from cymempool._allocators.arena.heap cimport UNIT, add_range
+from cymempool._allocators.arena.placement cimport GRANULE
+from cymempool._base.bits cimport round_down
+from cymempool._base.records cimport drop_record
+from cymempool._base.status cimport NO_MEMORY, NO_RECORDS, OK, is_out_of_memory
+from cymempool._base.table cimport table_find, table_insert, table_remove
+from cymempool._core.contract cimport AllocatorCore
+from cymempool._core.observer cimport OWNER_SLAB
+from cymempool._core.release cimport release
+from cymempool._core.take cimport take
+from cymempool._driver.timeline cimport immediate
+
+
+cdef enum:
+    GROWTH_FRACTION = 8
+    LARGEST_SHARED_SLAB = 256 << 20
+
+
+cdef size_t slab_size(State* state, size_t needed, size_t room) noexcept nogil:
+    """Blocks merge only within a slab, so slabs get larger than one request as the arena does."""
+    cdef size_t shared = min(min(<size_t>state.reserved // GROWTH_FRACTION, room), <size_t>LARGEST_SHARED_SLAB)
+    return max(needed, round_down(shared, GRANULE))
+
+
+cdef Status take_slab(State* state, Request* asking, size_t size, bint may_wait, Allocation** slab) noexcept nogil:
+    """Outside the lock, as the upstream may run Python."""
+    slab[0] = <Allocation*>malloc(sizeof(Allocation))
+    if slab[0] == NULL:
+        return NO_RECORDS
+    cdef Request request = asking[0]
+    request.size = size
+    request.alignment = UNIT
+    request.timeline = &immediate
+    request.owner = OWNER_SLAB
+    request.may_wait = may_wait and asking.may_wait
+    cdef Status status = take(<AllocatorCore>state.upstream, request, slab[0])
+    if status != OK:
+        free(slab[0])
+    return NO_MEMORY if is_out_of_memory(status) else status
+
+
+cdef Block* link_slab(State* state, Allocation* slab, int zone) noexcept nogil:
+    """Under the lock: add a slab to the heap as one idle block."""
+    table_insert(&state.slabs, &slab.entry)
+    return add_range(&state.heap, &state.heap.idle, zone, slab.ptr, slab.size)
+
+
+cdef Allocation* unlink_slab(State* state, Block* block) noexcept nogil:
+    """Under the lock: drop an unlisted block that is a whole slab."""
+    cdef Allocation* slab = <Allocation*>table_find(&state.slabs, block.address)
+    table_remove(&state.slabs, &slab.entry)
+    drop_record(&state.heap.records, block)
+    return slab
+
+
+cdef void return_slab(State* state, Allocation* slab) noexcept nogil:
+    release(<AllocatorCore>state.upstream, slab, False)
+    free(slab)

@@ -1,0 +1,41 @@
+# An arena's state is plain C, because it can outlive the Python object: pages cannot be unmapped
+# while queued work may touch them, and the last free must not wait for that.
+
+from libc.stdint cimport uint64_t
+
+from cymempool._allocators.arena.heap cimport FreeSet, Heap
+from cymempool._allocators.arena.pages cimport Pages
+from cymempool._base.lock cimport Lock
+from cymempool._base.table cimport Entry, Table
+from cymempool._core.deferred cimport Chore
+from cymempool._core.siblings cimport Sibling
+from cymempool._driver.timeline cimport Timeline
+
+
+# The blocks freed on one timeline, each stamped with its ticket. That timeline can have them
+# again at once; they become idle, and anyone's, when the ticket has passed.
+cdef struct Lane:
+    Entry entry         # its key is the timeline
+    Timeline* timeline  # held
+    uint64_t newest     # the highest stamp
+    uint64_t swept      # no stamp this low is left
+    FreeSet blocks
+
+cdef struct State:
+    Sibling sibling
+    Chore retirement
+    Pages pages
+    void* upstream      # an Allocator, held; NULL if the arena has pages and no slabs
+
+    Lock lock           # of the rest; the Python object uses it as its own
+    Lane* last_lane     # the one used last, or NULL
+    Table lanes
+    size_t lane_limit   # with this many, a new stream first has the finished ones cleared away
+    Table slabs
+    size_t limit
+    size_t headroom
+    size_t address_space[2]  # reserved so far for each zone
+    uint64_t reserved   # includes what is being mapped or unmapped; also read atomically
+    uint64_t peak_reserved
+    int in_transit      # blocks that are being backed or given back, outside the lock
+    Heap heap

@@ -1,0 +1,7 @@
+from typing import final
+
+from cymempool._core.allocator import Allocator
+
+@final
+class HostAllocator(Allocator):
+    def __init__(self) -> None: ...

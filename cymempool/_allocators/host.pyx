@@ -1,0 +1,33 @@
+"""Plain host memory."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport free
+from posix.stdlib cimport posix_memalign
+
+from cymempool._base.status cimport NO_MEMORY, OK, Status
+from cymempool._core.allocator cimport Allocator
+from cymempool._core.contract cimport DEFAULT_ALIGNMENT, Grant, Request
+from cymempool._driver.device cimport HOST
+from cymempool._driver.timeline cimport Timeline
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class HostAllocator(Allocator):
+    """The C library's allocator, with no pool."""
+
+    def __init__(self):
+        self._check_unopened()
+        self._open(HOST, "host")
+
+    cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:
+        cdef void* ptr = NULL
+        if posix_memalign(&ptr, DEFAULT_ALIGNMENT, request.size):
+            return NO_MEMORY
+        grant[0] = Grant(<uintptr_t>ptr, <uintptr_t>ptr)
+        return OK
+
+    cdef Status _deallocate(self, uintptr_t cookie, size_t size, Timeline* timeline) noexcept nogil:
+        free(<void*>cookie)
+        return OK

@@ -1,0 +1,1 @@
+"""Errors, sizes, locks and containers. Knows nothing of CUDA."""

@@ -1,0 +1,4 @@
+"""Values that every layer shares."""
+
+HOST = -1
+"""The device number of the CPU."""

@@ -1,0 +1,1 @@
+"""What every allocator shares: the contract, buffers, alignment, statistics and deferred frees."""

@@ -1,0 +1,82 @@
+"""Argument errors, and the last steps before out-of-memory: those that run Python."""
+
+from cymempool._base.status cimport AT_LIMIT, NO_ADDRESS_SPACE, TOO_LARGE, is_out_of_memory
+from cymempool._core.observer cimport FAILED, observe
+from cymempool._core.stats cimport stats_of
+from cymempool._driver.capture cimport is_in_a_capture
+from cymempool._driver.device cimport HOST, free_memory
+from cymempool._driver.stream cimport no_stream
+
+import gc
+
+from cymempool._base.errors import OutOfMemoryError, describe_device, device_mismatch
+from cymempool._base.sizes import as_integer, format_size
+
+
+cdef enum:
+    FRUITLESS_RETRIES = 100  # stops a handler that always says True
+
+
+cdef long long convert_size(AllocatorCore core, size) except -1:
+    size = as_integer(size, "the size")
+    if size < 0:
+        raise ValueError(f"the size must not be negative, and {size} is")
+    if size >> SIZE_BITS:
+        raise out_of_memory(core, TOO_LARGE, size)
+    return size
+
+
+cdef long long convert_alignment(alignment) except -1:
+    alignment = as_integer(alignment, "the alignment")
+    if not 0 < alignment <= MAX_ALIGNMENT or alignment & (alignment - 1):
+        raise ValueError(f"the alignment must be a power of two from 1 to 2**30, not {alignment}")
+    return alignment
+
+
+cdef int check_stream(AllocatorCore core, Stream stream) except -1:
+    """Device memory goes with its own device's streams, and host memory with any."""
+    if core._device != HOST and stream.timeline.device != core._device and stream is not no_stream:
+        raise device_mismatch("stream", stream.timeline.device, "allocator", core._device)
+    return 0
+
+
+cdef int recover(AllocatorCore core, Status status, Request request, Allocation* allocation) except -1:
+    """Make a failed request succeed, or raise."""
+    cdef int fruitless = 0
+    if is_out_of_memory(status) and not is_in_a_capture(request.timeline):
+        used = stats_of(core).used
+        gc.collect()
+        while True:
+            # Another wait is worth its time only if something has been freed since the last.
+            request.may_wait = stats_of(core).used < used
+            fruitless = 0 if request.may_wait else fruitless + 1
+            status = take(core, request, allocation)
+            if not is_out_of_memory(status) or fruitless > FRUITLESS_RETRIES:
+                break
+            used = stats_of(core).used
+            if core._on_out_of_memory is None or not core._on_out_of_memory(request.size):
+                break
+    if is_out_of_memory(status):
+        observe(FAILED, core, 0, request.size, request.timeline, request.owner)
+        raise out_of_memory(core, status, request.size)
+    return 0 if status == OK else core._raise(status)
+
+
+cdef object out_of_memory(AllocatorCore core, Status status, size):
+    cdef size_t free = 0
+    device_free = free if core._device != HOST and free_memory(core._device, &free) == OK else None
+    stats = stats_of(core)
+    state = f"{format_size(stats.used)} in use, {format_size(stats.reserved)} reserved, "
+    state += "no limit" if stats.limit is None else f"a limit of {format_size(stats.limit)}"
+    if device_free is not None:
+        state += f", {format_size(device_free)} free on the device"
+    if status == AT_LIMIT:
+        advice = f"free memory or raise the {type(core).__name__}'s limit"
+    elif status == NO_ADDRESS_SPACE:
+        advice = "the process has no address space left, so drop other pools or raise `ulimit -v`"
+    elif status == TOO_LARGE:
+        advice = f"that is more than {describe_device(core._device)} can hold, so ask for less"
+    else:
+        advice = "free memory, here or in other processes"
+    message = f"cannot allocate {format_size(size)} on {describe_device(core._device)}: {state}; {advice}"
+    return OutOfMemoryError(message, size, stats, device_free)

@@ -1,0 +1,26 @@
+cimport cython
+
+from cymempool._core.acquire cimport acquire
+from cymempool._core.contract cimport Allocation, AllocatorCore
+from cymempool._core.observer cimport OWNER_DIRECT
+from cymempool._driver.stream cimport Stream
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Buffer:
+    cdef Allocation _allocation  # `ptr` is 0 once the memory has been freed
+    cdef AllocatorCore _allocator
+    cdef Stream _stream
+    cdef set _foreign_streams    # recorded ones, whose owners must outlive the memory
+    cdef bint _closed
+    cdef object __weakref__
+
+
+cdef Buffer new_buffer(AllocatorCore core, Stream stream)
+
+
+cdef inline Buffer allocate_buffer(AllocatorCore core, size, Stream stream, alignment):
+    cdef Buffer buffer = new_buffer(core, stream)
+    acquire(core, size, stream, alignment, OWNER_DIRECT, &buffer._allocation)
+    return buffer

@@ -1,0 +1,1 @@
+MEMORY_TYPES: tuple[str, ...]

@@ -1,0 +1,144 @@
+"""An allocator as the table of C functions in cymempool.h."""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport free, malloc
+
+from cymempool._base cimport status as statuses
+from cymempool._base.status cimport OK, Status, is_out_of_memory
+from cymempool._core.contract cimport MAX_ALIGNMENT, SIZE_BITS, Allocation, Request
+from cymempool._core.deferred cimport linger
+from cymempool._core.observer cimport FAILED, OWNER_COMPILED, observe
+from cymempool._core.raw cimport keep_raw, record_raw, take_out_raw
+from cymempool._core.release cimport release
+from cymempool._core.take cimport take
+from cymempool._core.uses cimport move_to
+from cymempool._driver.cuda cimport CUstream, refusal, result_of
+from cymempool._driver.device cimport HOST
+from cymempool._driver.identity cimport timeline_of_handle
+from cymempool._driver.timeline cimport Timeline, immediate, let_go
+
+from cymempool._driver.device import device_count
+
+include "../include/cymempool_table.pxd"
+
+MEMORY_TYPES = ("host", "cuda", "cuda-managed", "cuda-pinned")  # in the order of the header's enum
+
+
+cdef object export_table(AllocatorCore core):
+    cdef int memory_type = MEMORY_TYPES.index(core._memory_type)
+    cdef cymempool_allocator* table = <cymempool_allocator*>malloc(sizeof(cymempool_allocator))
+    if table == NULL:
+        raise MemoryError()
+    table[0] = cymempool_allocator(
+        CYMEMPOOL_TABLE_VERSION, core._device, memory_type, <void*>core, allocate, deallocate, record_stream
+    )
+    capsule = PyCapsule_New(table, CYMEMPOOL_CAPSULE_NAME, destroy_table)
+    Py_INCREF(core)
+    return capsule
+
+
+cdef void destroy_table(object capsule) noexcept:
+    table = <cymempool_allocator*>PyCapsule_GetPointer(capsule, CYMEMPOOL_CAPSULE_NAME)
+    cdef AllocatorCore core = <AllocatorCore>table.context
+    free(table)
+    Py_DECREF(core)
+    linger(core)
+
+
+cdef int public_code(Status status) noexcept nogil:
+    if status >= OK:
+        return result_of(status)
+    if is_out_of_memory(status) or status == statuses.NO_RECORDS:
+        return CYMEMPOOL_OUT_OF_MEMORY
+    if status == statuses.WRONG_DEVICE or status == statuses.OTHER_CONTEXT:
+        return CYMEMPOOL_INVALID_ARGUMENT
+    if status == statuses.UNKNOWN_POINTER:
+        return CYMEMPOOL_UNKNOWN_POINTER
+    if status == statuses.CLOSED:
+        return CYMEMPOOL_CLOSED
+    if status == statuses.NOT_STARTED or status == statuses.FORKED or status == statuses.EXITING:
+        return CYMEMPOOL_UNAVAILABLE
+    return CYMEMPOOL_FAILED
+
+
+cdef Status find_stream(AllocatorCore core, void* stream, Timeline** timeline) noexcept nogil:
+    """Give a hold on the timeline that a stream argument means."""
+    if stream == CYMEMPOOL_SYNC or (stream == NULL and core._device == HOST):
+        timeline[0] = &immediate
+        return OK
+    if stream == CYMEMPOOL_ALLOCATION_STREAM:
+        return statuses.WRONG_DEVICE
+    if refusal() == statuses.NOT_STARTED:  # host memory, meeting its first CUDA stream
+        with gil:
+            device_count()
+    return refusal() or timeline_of_handle(<CUstream>stream, core._device, timeline)
+
+
+cdef int allocate(void* context, size_t size, size_t alignment, void* stream, void** ptr) noexcept nogil:
+    cdef Request request
+    cdef Allocation allocation
+    ptr[0] = NULL
+    if alignment - 1 >= MAX_ALIGNMENT or alignment & (alignment - 1):
+        return CYMEMPOOL_INVALID_ARGUMENT
+    if size >> SIZE_BITS:
+        return CYMEMPOOL_OUT_OF_MEMORY
+    cdef Status status = find_stream(<AllocatorCore>context, stream, &request.timeline)
+    if status != OK:
+        return public_code(status)
+    request.size = size
+    request.alignment = alignment
+    request.owner = OWNER_COMPILED
+    request.may_wait = True
+    # The caller may hold locks that the GIL's holder wants, so Python runs only if it must anyway.
+    request.may_run_python = (<AllocatorCore>context)._needs_python
+    status = take(<AllocatorCore>context, request, &allocation)
+    if status == OK:
+        status = keep_raw(<AllocatorCore>context, &allocation)
+        if status == OK:
+            ptr[0] = <void*>allocation.ptr
+        else:
+            release(<AllocatorCore>context, &allocation, False)
+    elif is_out_of_memory(status):
+        observe(FAILED, <AllocatorCore>context, 0, size, request.timeline, OWNER_COMPILED)
+    let_go(request.timeline)
+    return public_code(status)
+
+
+cdef int deallocate(void* context, void* ptr, size_t size, size_t alignment, void* stream) noexcept nogil:
+    if ptr == NULL or ((<AllocatorCore>context)._needs_driver and refusal()):
+        return CYMEMPOOL_OK
+    cdef Allocation allocation
+    if not take_out_raw(<AllocatorCore>context, <uintptr_t>ptr, &allocation):
+        return CYMEMPOOL_UNKNOWN_POINTER
+    cdef Status status = OK
+    if stream != CYMEMPOOL_ALLOCATION_STREAM:
+        status = move_to_handle(<AllocatorCore>context, &allocation, stream)
+    if status == OK:
+        release(<AllocatorCore>context, &allocation, False)
+    else:
+        keep_raw(<AllocatorCore>context, &allocation)
+    return public_code(status)
+
+
+cdef Status move_to_handle(AllocatorCore core, Allocation* allocation, void* stream) noexcept nogil:
+    cdef Timeline* timeline = NULL
+    cdef Status status = find_stream(core, stream, &timeline)
+    if status != OK:
+        return status
+    if timeline.device != core._device and timeline.device != HOST and core._device != HOST:
+        status = statuses.WRONG_DEVICE
+    elif timeline != allocation.timeline:
+        status = move_to(allocation, timeline, False)
+    let_go(timeline)
+    return status
+
+
+cdef int record_stream(void* context, void* ptr, void* stream) noexcept nogil:
+    cdef Timeline* timeline = NULL
+    cdef Status status = find_stream(<AllocatorCore>context, stream, &timeline)
+    if status == OK:
+        status = record_raw(<AllocatorCore>context, <uintptr_t>ptr, timeline)
+        let_go(timeline)
+    return public_code(status)

@@ -1,0 +1,1 @@
+#include "cymempool/include/cymempool.h"

@@ -1,0 +1,128 @@
+"""The one queue for what cannot be done where a free arrives.
+
+It is drained by every allocation that its allocator's cache cannot serve, and by every trim.
+"""
+
+from cymempool._base.atomic cimport fetch_add, load, store
+from cymempool._base.lock cimport Lock, guard_across_fork, lock, unlock
+from cymempool._core.siblings cimport GRAPH_HELD, NOTHING, QUEUED_WORK
+from cymempool._driver.capture cimport graphs_gone
+
+
+cdef struct Queue:
+    Chore* first
+    Chore* last
+
+cdef Lock queue_lock
+cdef Queue queue
+cdef Queue parked          # these wait for graphs, which can live for days
+cdef uint64_t parked_at    # `graphs_gone` when the oldest of them was last tried
+cdef uint64_t chore_count  # atomic, and includes those that a drain has in hand
+cdef int drains_running
+cdef uint64_t rounds
+guard_across_fork(&queue_lock)
+
+# A chore cannot hold a reference, as it may be made without the GIL. This holds them instead.
+cdef dict lingering = {}
+cdef uint64_t any_lingering
+
+
+cdef void append(Queue* queue, Chore* chore) noexcept nogil:
+    chore.next = NULL
+    join(queue, Queue(chore, chore))
+
+
+cdef void join(Queue* queue, Queue tail) noexcept nogil:
+    if tail.first == NULL:
+        return
+    if queue.first == NULL:
+        queue.first = tail.first
+    else:
+        queue.last.next = tail.first
+    queue.last = tail.last
+
+
+cdef void defer(Chore* chore) noexcept nogil:
+    fetch_add(&chore_count, 1)
+    lock(&queue_lock)
+    append(&queue, chore)
+    unlock(&queue_lock)
+
+
+cdef Backlog drain(AllocatorCore core, bint may_run_python) noexcept nogil:
+    """Do every chore that can be done now, and say what the others mean for `core`."""
+    cdef Backlog backlog = Backlog(NOTHING, NOTHING)
+    if load(&chore_count):
+        backlog = run_chores(core, may_run_python)
+    if may_run_python and load(&any_lingering):
+        with gil:
+            release_settled()
+    return backlog
+
+
+cdef Backlog run_chores(AllocatorCore core, bint may_run_python) noexcept nogil:
+    global queue, parked, parked_at, drains_running
+    cdef Queue waiting = Queue(NULL, NULL)
+    cdef Queue newly_parked = waiting
+    cdef Queue taken = waiting
+    cdef Backlog backlog = Backlog(NOTHING, NOTHING)
+    cdef uint64_t round = fetch_add(&rounds, 1) + 1
+
+    lock(&queue_lock)
+    cdef uint64_t gone = load(&graphs_gone)
+    cdef bint alone = drains_running == 0
+    drains_running += 1
+    if parked_at != gone:
+        taken, parked, parked_at = parked, waiting, gone
+    join(&taken, queue)
+    queue = waiting
+    unlock(&queue_lock)
+
+    cdef Chore* chore
+    cdef Progress progress
+    while taken.first != NULL:
+        chore, taken.first = taken.first, taken.first.next
+        progress = chore.run(chore, round, may_run_python)
+        if progress == DONE:
+            fetch_add(&chore_count, -1)
+            continue
+        append(&newly_parked if progress == WAITS_FOR_GRAPH else &waiting, chore)
+        if progress == WAITS_FOR_STREAM and chore.device == core._device:
+            backlog.device = QUEUED_WORK
+            if chore.subject == <void*>core:
+                backlog.own = QUEUED_WORK
+
+    lock(&queue_lock)
+    drains_running -= 1
+    join(&waiting, queue)
+    queue = waiting
+    if newly_parked.first != NULL:
+        join(&parked, newly_parked)
+        parked_at = min(parked_at, gone)
+    # Another drain may have had our chores in hand.
+    cdef Outlook unseen = QUEUED_WORK if not alone else GRAPH_HELD if parked.first != NULL else NOTHING
+    unlock(&queue_lock)
+    backlog.device = max(backlog.device, unseen)
+    if load(&core._deferred):
+        backlog.own = max(backlog.own, unseen)
+    return backlog
+
+
+cdef int linger(AllocatorCore core) except -1:
+    """Keep an allocator alive until its deferred frees are done.
+
+    Whoever holds an allocator through a free that is deferred calls this before letting go of it.
+    """
+    if load(&core._deferred):
+        lingering[<size_t><void*>core] = core
+        store(&any_lingering, 1)
+    return 0
+
+
+cdef void release_settled() noexcept:
+    cdef AllocatorCore core
+    store(&any_lingering, 0)
+    for key in lingering.copy():
+        core = lingering.pop(key, None)
+        if core is not None:
+            linger(core)

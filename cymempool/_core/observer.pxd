@@ -1,0 +1,39 @@
+# One process-wide listener to every allocator, for tracing.
+
+from libc.stdint cimport uintptr_t
+
+from cymempool._base.atomic cimport load_pointer, store_pointer
+from cymempool._core.contract cimport AllocatorCore
+from cymempool._driver.timeline cimport Timeline
+
+
+cdef enum Action:
+    ALLOCATED  # after the allocation
+    FREEING    # before the memory can be had again
+    FAILED     # out of memory; `ptr` is 0
+
+# Who asked for an allocation: an index into OWNERS.
+cdef enum:
+    OWNER_DIRECT = 0
+    OWNER_COMPILED = 1
+    OWNER_SLAB = 2  # an arena, of its upstream; not reported, as the blocks in the slab are
+
+# Called with no lock held, on any thread, with or without the GIL. A call that has begun
+# may still be running after the observer is replaced.
+ctypedef void (*Observer)(
+    Action action, AllocatorCore allocator, uintptr_t ptr, size_t size, uintptr_t stream, int owner
+) noexcept nogil
+
+cdef void* observer
+
+
+cdef inline void set_observer(Observer callback) noexcept nogil:
+    store_pointer(&observer, <void*>callback)
+
+
+cdef inline void observe(
+    Action action, AllocatorCore core, uintptr_t ptr, size_t size, Timeline* timeline, int owner
+) noexcept nogil:
+    cdef Observer callback = <Observer>load_pointer(&observer)
+    if callback != NULL and owner != OWNER_SLAB:
+        callback(action, core, ptr, size, <uintptr_t>timeline.handle, owner)

@@ -1,0 +1,1 @@
+OWNERS: tuple[str, ...]

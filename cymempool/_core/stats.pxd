@@ -1,0 +1,4 @@
+from cymempool._core.contract cimport AllocatorCore
+
+
+cdef object stats_of(AllocatorCore core)

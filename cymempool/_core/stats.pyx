@@ -1,0 +1,64 @@
+"""An allocator's figures."""
+
+cimport cython
+from libc.stdint cimport SIZE_MAX
+
+from cymempool._base.lock cimport lock, unlock
+from cymempool._core.contract cimport Ledger
+
+
+cdef tuple FIELDS = ("used", "peak_used", "reserved", "peak_reserved", "live_count", "total_count", "limit")
+
+
+@cython.final
+cdef class Stats:
+    """An allocator's figures at one moment.
+
+    `used` is the bytes that live allocations asked for, and `reserved` the bytes that the allocator
+    holds. `live_count` and `total_count` count allocations, leaving out empty ones. `limit` is None
+    if there is none.
+    """
+
+    cdef readonly size_t used, peak_used, reserved, peak_reserved, live_count, total_count
+    cdef readonly object limit
+
+    def __cinit__(self, used, peak_used, reserved, peak_reserved, live_count, total_count, limit):
+        self.used = used
+        self.peak_used = peak_used
+        self.reserved = reserved
+        self.peak_reserved = peak_reserved
+        self.live_count = live_count
+        self.total_count = total_count
+        self.limit = limit
+
+    cdef tuple values(self):
+        return tuple([getattr(self, field) for field in FIELDS])
+
+    def __eq__(self, other):
+        return self.values() == (<Stats>other).values() if type(other) is Stats else NotImplemented
+
+    def __hash__(self):
+        return hash(self.values())
+
+    def __reduce__(self):
+        return Stats, self.values()
+
+    def __repr__(self):
+        return f"Stats({', '.join([f'{field}={getattr(self, field)}' for field in FIELDS])})"
+
+
+cdef object stats_of(AllocatorCore core):
+    lock(core._lock)
+    cdef Ledger ledger = core._ledger
+    cdef size_t limit = core._limit
+    unlock(core._lock)
+    cdef size_t reserved = core._reserved()
+    return Stats(
+        ledger.used,
+        ledger.peak_used,
+        reserved,
+        max(reserved, core._peak_reserved()),
+        ledger.live_count,
+        ledger.total_count,
+        None if limit == SIZE_MAX else limit,
+    )

@@ -1,0 +1,67 @@
+# Allocation without the GIL. The inline part is the whole fast path.
+
+from cymempool._base.bits cimport lowest_bit
+from cymempool._base.lock cimport lock, unlock
+from cymempool._base.status cimport OK, WRONG_DEVICE, Status
+from cymempool._core.contract cimport Allocation, AllocatorCore, Grant, Request, count_allocation
+from cymempool._core.observer cimport ALLOCATED, observe
+from cymempool._driver.capture cimport is_capturing
+from cymempool._driver.cuda cimport refusal
+from cymempool._driver.device cimport HOST
+from cymempool._driver.timeline cimport LEGACY, OWN, Timeline, immediate
+
+
+cdef Status take_in_general(AllocatorCore core, Request request, Allocation* allocation) noexcept nogil
+
+
+cdef inline bint reuse(AllocatorCore core, Request* request, Grant* grant) noexcept nogil:
+    lock(core._lock)
+    cdef bint found = not core._closed and core._reuse(request, grant)
+    if found:
+        count_allocation(&core._ledger, request.size)
+    unlock(core._lock)
+    return found
+
+
+cdef inline void fill_in(
+    AllocatorCore core, Request* request, Grant* grant, Allocation* allocation
+) noexcept nogil:
+    allocation.ptr = grant.ptr
+    allocation.cookie = grant.cookie
+    allocation.size = request.size
+    allocation.owner = request.owner
+    allocation.alignment_bits = lowest_bit(request.alignment)
+    observe(ALLOCATED, core, grant.ptr, request.size, allocation.timeline, request.owner)
+
+
+cdef inline bint is_plain(Timeline* timeline) noexcept nogil:
+    """Whether a stream is known to be itself, and not capturing. The legacy stream never is."""
+    cdef bint capturing
+    if timeline.kind <= LEGACY:
+        return True
+    return timeline.kind == OWN and is_capturing(timeline.handle, &capturing) == OK and not capturing
+
+
+cdef inline Status take(AllocatorCore core, Request request, Allocation* allocation) noexcept nogil:
+    """Allocate on the stream whose timeline the caller holds. On failure `allocation.ptr` is 0.
+
+    The size is under 2**SIZE_BITS and the alignment is a power of two.
+    """
+    cdef Timeline* named = request.timeline
+    cdef Grant grant
+    allocation.ptr = allocation.size = 0
+    allocation.timeline = named
+    allocation.holds_timeline = False
+    allocation.uses = NULL
+    if core._needs_driver and refusal():
+        return refusal()
+    if named.device != core._device and named.device != HOST and core._device != HOST:
+        return WRONG_DEVICE
+    if core._caches and request.size and is_plain(named):
+        if core._host_accessible:
+            request.timeline = &immediate
+        if reuse(core, &request, &grant):
+            fill_in(core, &request, &grant, allocation)
+            return OK
+        request.timeline = named
+    return take_in_general(core, request, allocation)

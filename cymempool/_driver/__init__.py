@@ -1,0 +1,1 @@
+"""The CUDA driver: generated declarations, devices, streams and events."""

@@ -1,0 +1,6 @@
+from typing import final
+
+@final
+class Event:
+    def query(self) -> bool: ...
+    def synchronize(self) -> None: ...

@@ -1,0 +1,128 @@
+"""Loads the driver at first use, and shuts the way to it after a fork and at exit."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from cymempool._base.status cimport EXITING, FORKED, NOT_STARTED, OK, Status
+from cymempool._driver cimport cuda
+from cymempool._driver.failure cimport check
+
+import _thread
+import atexit
+import os
+
+from cymempool._base.errors import NoDeviceError, UnsupportedError
+
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void*, void*, void (*)() noexcept nogil)
+
+cdef enum:
+    OLDEST_DRIVER = 12000
+
+cdef object starting = _thread.RLock()
+cdef int version = 0
+cdef int devices = 0
+cdef str no_library = None  # why loading failed; looking again is slow and finds nothing new
+
+
+cdef int start() except -1:
+    """Make the driver usable, and return the number of devices."""
+    if cuda.refusal() == FORKED or cuda.refusal() == EXITING:
+        check(cuda.refusal())
+    if not devices:
+        with starting:
+            if not devices:
+                initialize()
+    return devices
+
+
+cdef int initialize() except -1:
+    global devices
+    cdef int count
+    cuda.bind(<void*><uintptr_t>load_library())
+    cuda.refuse_calls(OK)
+    try:
+        count = count_devices()
+    except BaseException:
+        cuda.refuse_calls(NOT_STARTED)
+        raise
+    atexit.register(ExitGuard())
+    devices = count
+    return 0
+
+
+cdef object load_library():
+    global no_library
+    if no_library is None:
+        from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+        try:
+            return load_nvidia_dynamic_lib("cuda")._handle_uint
+        except DynamicLibNotFoundError:
+            no_library = "no CUDA driver is installed: libcuda.so.1 was not found"
+    raise NoDeviceError(no_library)
+
+
+cdef int count_devices() except -1:
+    cdef int count = 0
+    cdef Status status
+    with nogil:
+        status = cuda.cuInit(0)
+    if cuda.result_of(status) == cuda.CUDA_ERROR_NOT_INITIALIZED:
+        check(FORKED)  # what cuInit says in the child when another library started the driver
+    if status != OK:
+        name = cuda.error_name(cuda.result_of(status))
+        raise NoDeviceError(f"the CUDA driver shows no device: cuInit failed with {name}")
+    check(cuda.cuDriverGetVersion(&version))
+    if version < OLDEST_DRIVER:
+        raise UnsupportedError(f"the driver supports CUDA {format_version(version)}; cymempool needs 12.0")
+    check(cuda.cuDeviceGetCount(&count))
+    if count == 0:
+        raise NoDeviceError("the CUDA driver shows no device")
+    return count
+
+
+def format_version(int version) -> str:
+    """Write 13020 as 13.2."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def driver_version() -> int:
+    """The newest CUDA release that the driver supports, such as 13000."""
+    start()
+    return version
+
+
+@cython.final
+@cython.internal
+cdef class ExitGuard:
+    """Refuses driver calls once every `atexit` handler has run, whatever their order.
+
+    `atexit` lets go of its handlers only after it has called them all. It also lets go without
+    calling them in a `multiprocessing` child, which is no exit.
+    """
+
+    cdef bint called
+
+    def __call__(self):
+        self.called = True
+
+    def __dealloc__(self):
+        if self.called and cuda.refusal() == OK:
+            cuda.refuse_calls(EXITING)
+
+
+cdef void refuse_in_child() noexcept nogil:
+    if cuda.refusal() == OK:
+        cuda.refuse_calls(FORKED)
+
+
+def _renew_lock() -> None:
+    global starting
+    starting = _thread.RLock()
+
+
+if pthread_atfork(NULL, NULL, refuse_in_child):
+    raise MemoryError("cannot register the fork handler")
+os.register_at_fork(after_in_child=_renew_lock)

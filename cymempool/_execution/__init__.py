@@ -1,0 +1,1 @@
+"""Which pool serves which work: the pool registry and execution contexts."""

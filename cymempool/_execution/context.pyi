@@ -1,0 +1,16 @@
+from typing import Self, SupportsIndex, final
+
+from cymempool._core.allocator import Allocator
+from cymempool._core.buffer import Buffer
+from cymempool._driver.stream import Stream, _StreamLike
+
+@final
+class ExecutionContext:
+    def __new__(cls, stream: _StreamLike | None = None, *, pool: Allocator | None = None) -> Self: ...
+    @property
+    def stream(self) -> Stream: ...
+    @property
+    def device(self) -> int: ...
+    @property
+    def pool(self) -> Allocator | None: ...
+    def allocate(self, size: SupportsIndex, *, alignment: int = 256) -> Buffer: ...

@@ -1,0 +1,19 @@
+cimport cython
+
+from cymempool._core.allocator cimport Allocator
+
+
+@cython.final
+cdef class PoolRegistry:
+    cdef list _pools      # by device + 1, so that HOST comes first
+    cdef list _fallbacks  # the same, made at first use
+    cdef object _override  # a ContextVar: the pools of `using_pool`, innermost first
+
+    cdef Allocator pool_for(self, int device)
+    cdef Allocator fallback(self, int device)
+    cdef Allocator resolve(self, given, int device)
+
+
+cdef PoolRegistry registry
+
+cdef Allocator check_pool(pool)

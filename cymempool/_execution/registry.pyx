@@ -1,0 +1,108 @@
+"""The pool of each device, and the one place that decides which allocator serves a stream."""
+
+cimport cython
+from cpython.contextvars cimport PyContextVar_New, get_value
+
+from cymempool._driver.device cimport HOST, MAX_DEVICES, check_device
+from cymempool._driver.stream cimport as_stream
+
+from cymempool._allocators.driver_pool import AsyncAllocator
+from cymempool._allocators.host import HostAllocator
+from cymempool._base.errors import device_mismatch
+from cymempool._base.sizes import as_integer
+
+
+@cython.final
+cdef class PoolRegistry:
+    """The process-wide pools, and the per-task ones that win over them."""
+
+    def __cinit__(self):
+        self._pools = [None] * (MAX_DEVICES + 1)
+        self._fallbacks = [None] * (MAX_DEVICES + 1)
+        self._override = PyContextVar_New("cymempool.using_pool", NULL)
+
+    cdef Allocator pool_for(self, int device):
+        """That of `using_pool` for this device, else the device's own, else None."""
+        cdef Allocator pool
+        overrides = get_value(self._override)
+        if overrides is not None:
+            for pool in <tuple>overrides:
+                if pool._device == device:
+                    return pool
+        return <Allocator>self._pools[device + 1]
+
+    cdef Allocator fallback(self, int device):
+        """What serves a device with no pool: `cuda-async`, or `host`."""
+        if self._fallbacks[device + 1] is None:
+            made = HostAllocator() if device == HOST else AsyncAllocator(device)
+            with cython.critical_section(self):
+                if self._fallbacks[device + 1] is None:
+                    self._fallbacks[device + 1] = made
+        return <Allocator>self._fallbacks[device + 1]
+
+    cdef Allocator resolve(self, given, int device):
+        """The allocator given, else the pool for the device, else its fallback."""
+        cdef Allocator pool = self.pool_for(device) if given is None else check_pool(given)
+        return pool if pool is not None else self.fallback(device)
+
+
+registry = PoolRegistry()
+
+
+cdef Allocator check_pool(pool):
+    if not isinstance(pool, Allocator):
+        raise TypeError(f"a pool must be an Allocator, not {type(pool).__name__}")
+    return <Allocator>pool
+
+
+def set_device_pool(device, pool):
+    """Make `pool` serve `device` in every thread, from now on. Contexts made earlier keep theirs."""
+    cdef Allocator allocator = check_pool(pool)
+    ordinal = check_device(None) if device is None else as_integer(device, "a device")
+    if ordinal < HOST:
+        check_device(ordinal)
+    if ordinal != allocator._device:
+        raise device_mismatch("pool", allocator._device, "registry entry", ordinal)
+    registry._pools[allocator._device + 1] = allocator
+
+
+def get_device_pool(device):
+    """The pool that `set_device_pool` gave `device`, or None."""
+    return registry._pools[check_device(device) + 1]
+
+
+def clear_device_pool(device):
+    """Leave `device` with no pool. Buffers and contexts keep the one that they have."""
+    registry._pools[check_device(device) + 1] = None
+
+
+def pool_for_stream(stream):
+    """The pool that a context made here and now on `stream` would have, or None."""
+    if stream is None:
+        return registry.pool_for(check_device(None))
+    return registry.pool_for(as_stream(stream, HOST).timeline.device)
+
+
+def using_pool(pool):
+    """Return a context manager in which `pool` serves its device, for this thread or asyncio task.
+
+    It holds for contexts, ops and tensors. Other libraries follow `set_device_pool` only.
+    """
+    return PoolOverride(check_pool(pool))
+
+
+@cython.final
+@cython.internal
+cdef class PoolOverride:
+    cdef Allocator _pool
+
+    def __cinit__(self, Allocator pool):
+        self._pool = pool
+
+    # It keeps no token, so that one object can be entered again, or by several tasks at once.
+    def __enter__(self):
+        registry._override.set((self._pool, *registry._override.get(())))
+        return self._pool
+
+    def __exit__(self, *exception):
+        registry._override.set(registry._override.get(())[1:])
