@@ -124,7 +124,10 @@ void release_regions_of(const Context& context) {
 CUresult resolve_location(const CUmemLocation& location, int& device) {
   device = kHost;
   switch (int(location.type)) {
-    case CU_MEM_LOCATION_TYPE_DEVICE: return check_device(device = location.id);
+    case CU_MEM_LOCATION_TYPE_DEVICE:
+      TRY(check_device(location.id));
+      device = location.id;
+      return CUDA_SUCCESS;
     case kHostNumaLocation: REQUIRE(driver_version >= 12020 && location.id == 0); return CUDA_SUCCESS;
     case kHostLocation: REQUIRE(driver_version >= 13000); return CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
