@@ -18,7 +18,7 @@ cdef enum:
     BIN_BITS = 5           # 32 bins for each doubling of size
     BIN_WORDS = 19         # enough for 2**49 bytes
     BINS = BIN_WORDS * 64
-    TRIES = 4              # blocks looked at in a request's own bin, where not all are large enough
+    TRIES = 4              # blocks looked at in one bin
 
 cdef extern from *:
     """
@@ -177,38 +177,72 @@ cdef inline Block* give(Heap* heap, FreeSet* owner, Block* block, uint64_t stamp
     return block
 
 
-cdef inline Block* good_fit(Bins* bins, size_t size) noexcept nogil:
-    cdef size_t index = bin_of(size)
-    cdef Block* block = bins.first[index]
+cdef inline Block* tightest(Block* block, size_t size) noexcept nogil:
+    """The smallest block that is large enough, and then the lowest, among the first few of a bin."""
     cdef Block* best = NULL
     cdef int tries = TRIES
     while block != NULL and tries:
-        if block.size == size:
-            return block
-        if block.size > size and (best == NULL or block.size < best.size):
+        if block.size >= size and (
+            best == NULL or block.size < best.size or (block.size == best.size and block.address < best.address)
+        ):
             best = block
         block = block.next
         tries -= 1
-    return best if best != NULL else first_from(bins, index + 1)
+    return best
 
 
-cdef inline Block* aligned_fit(Bins* bins, size_t size, size_t alignment) noexcept nogil:
+cdef inline Block* good_fit(Bins* bins, size_t size) noexcept nogil:
+    cdef size_t index = bin_of(size)
+    cdef Block* block = bins.first[index]
+    if size < SMALL_BELOW:  # they hardly count toward the footprint, and there can be millions
+        return block if block != NULL and block.size >= size else first_from(bins, index + 1)
+    block = tightest(block, size)
+    return block if block != NULL else tightest(first_from(bins, index + 1), size)
+
+
+cdef inline bint is_frontier(Heap* heap, Block* block) noexcept nogil:
+    """Whether a free block could be extended with new pages.
+
+    Such a block is used last. Placement then does not depend on how far the heap has grown, so a
+    workload that repeats itself keeps the footprint of its first round.
+    """
+    cdef Block* after = block.after
+    if after != NULL and after.owner == &heap.idle:
+        after = after.after
+    return after != NULL and after.owner == &heap.vacant
+
+
+cdef inline Block* best_in(Heap* heap, Bins* bins, size_t size, size_t alignment) noexcept nogil:
     cdef Block* block = good_fit(bins, size) if bins.summary else NULL
     if block != NULL and alignment > UNIT and round_up(block.address, alignment) + size > end_of(block):
-        return good_fit(bins, size + alignment - UNIT)
+        size += alignment - UNIT
+        block = good_fit(bins, size)
+    if block == NULL or not is_frontier(heap, block):
+        return block
+    cdef Block* other = listed_after(block)
+    cdef int tries = TRIES
+    while other != NULL and tries:
+        if other.size >= size + max(alignment, <size_t>UNIT) - UNIT and not is_frontier(heap, other):
+            return other
+        other = listed_after(other)
+        tries -= 1
     return block
+
+
+cdef inline bint is_better(Heap* heap, Block* block, Block* rival) noexcept nogil:
+    if is_frontier(heap, block):
+        return block.address < rival.address and is_frontier(heap, rival)
+    return block.size < rival.size or is_frontier(heap, rival)
 
 
 cdef inline Block* take_block(
     Heap* heap, FreeSet* own, int zone, size_t size, size_t alignment
 ) noexcept nogil:
     """Return a live block out of one that is idle or in `own` (which may be NULL), or NULL."""
-    cdef Block* block = aligned_fit(&own.zones[zone], size, alignment) if own != NULL else NULL
-    cdef Block* idle
-    if block == NULL or block.size != size:
-        idle = aligned_fit(&heap.idle.zones[zone], size, alignment)
-        if idle != NULL and (block == NULL or idle.size < block.size):
-            block = idle
+    cdef Block* block = best_in(heap, &own.zones[zone], size, alignment) if own != NULL else NULL
+    cdef Block* idle = best_in(heap, &heap.idle.zones[zone], size, alignment)
+    if idle != NULL and (block == NULL or is_better(heap, idle, block)):
+        block = idle
     if block == NULL or not stock_records(heap):
         return NULL
     return carve(heap, block, round_up(block.address, alignment), size)
