@@ -1,0 +1,1 @@
+"""Allocation traces: recording, reading, replaying and reporting."""

@@ -1,0 +1,23 @@
+from collections.abc import Hashable
+from typing import final
+
+from cymempool._trace.trace import Trace
+
+ALLOCATE: int
+FREE: int
+FAILURE: int
+IGNORED: int
+NEVER: int
+
+@final
+class Source: ...
+
+@final
+class Builder:
+    capacity: int | None
+    def __init__(self) -> None: ...
+    def set_reserved(self, allocator: Hashable, reserved: int) -> None: ...
+    def add(
+        self, kind: int, pointer: int, size: int, stream: Hashable, origin: tuple[str, str], time: float
+    ) -> None: ...
+    def finish(self, name: str, device: int | None, timed: bool, notes: list[str]) -> Trace: ...

@@ -1,0 +1,44 @@
+"""Draws live and reserved bytes over time with matplotlib."""
+
+import io
+
+from cymempool._base.errors import UnsupportedError
+from cymempool._base.sizes import format_size
+from cymempool._trace.analysis import timeline
+from cymempool._trace.chart import LAYER_COLOURS, axis_unit
+from cymempool._trace.trace import Trace
+
+
+def render_plot(trace: Trace, image_format: str) -> bytes:
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ModuleNotFoundError:
+        raise UnsupportedError(
+            f"a .{image_format} plot needs matplotlib: run `pip install matplotlib`, or write .html instead"
+        ) from None
+
+    drawn = timeline(trace)
+    top = max(trace.peak_used, 0 if drawn.reserved is None else int(drawn.reserved.max()))
+    unit_name, unit = axis_unit(top)
+    # Names come from the file, so dollar signs in them must not start a formula.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure = Figure(figsize=(10, 4.5), dpi=130, layout="constrained")
+        axes = figure.add_subplot()
+        if drawn.live:
+            layers = [sizes / unit for sizes in drawn.live.values()]
+            labels = [f"live: {library[:40]}" for library in drawn.live]
+            axes.stackplot(drawn.times, layers, labels=labels, colors=LAYER_COLOURS, step="post")
+        if drawn.reserved is not None:
+            axes.step(drawn.times, drawn.reserved / unit, "k", where="post", linewidth=1.2, label="reserved")
+        peak = f"peak: {format_size(trace.peak_used)}"
+        axes.plot(
+            trace.events["time"][trace.peak_index], trace.peak_used / unit, "o", color="#d33", label=peak
+        )
+        axes.set(title=trace.name, xlabel=drawn.axis, ylabel=unit_name, ylim=(0, max(top, 1) / unit * 1.05))
+        axes.margins(x=0.01)
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside right upper", frameon=False)
+        image = io.BytesIO()
+        figure.savefig(image, format=image_format)
+    return image.getvalue()

@@ -1,0 +1,36 @@
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef enum:
+    BUFFER_SIZE = 1 << 18
+    MAX_TEXT = 4200  # the longest library or site cell, in bytes
+
+
+cdef struct Row:
+    int kind
+    int device
+    uint64_t thread
+    uint64_t pointer
+    uint64_t size
+    uint64_t stream
+    uint64_t reserved
+    uint64_t capacity
+    uint64_t allocator
+    const char* library  # This and the site are finished CSV cells.
+    const char* site
+
+
+# One log file. Its user supplies the locking.
+cdef struct Writer:
+    int descriptor
+    int error             # errno of the write that failed; nothing is written after it
+    int64_t clock_offset  # from the monotonic clock to the local time of day, in microseconds
+    int64_t written
+    size_t pending
+    char buffer[BUFFER_SIZE]
+
+
+cdef start(Writer* writer, int descriptor)
+cdef void append(Writer* writer, const Row* row) noexcept nogil
+cdef void flush(Writer* writer) noexcept nogil
+cdef bytes text_cell(str text)
