@@ -84,7 +84,8 @@ class BuildExtensions(build_ext):
         write_if_changed(stamp, repr((COMPILE_FLAGS, settings)))
         depends = [str(path) for path in (stamp, generated / C_HEADER, *PACKAGE.rglob("*.h"))]
         for extension in self.extensions:
-            extension.include_dirs = [".", str(generated), str(Path(extension.name.replace(".", "/")).parent)]
+            own_folder = Path(*extension.name.split(".")).parent
+            extension.include_dirs = [".", str(generated), str(own_folder), str(PACKAGE / "include")]
             extension.depends = depends
 
     def _remove_orphans(self) -> None:
