@@ -6,6 +6,7 @@ import json
 
 from cymempool._allocators.names import allocator_names, create_limited
 from cymempool._base.constants import HOST
+from cymempool._base.errors import NoDeviceError
 from cymempool._base.sizes import format_size, parse_size
 from cymempool._cli.errors import FAILED, UsageError, say
 from cymempool._cli.terminal import print_table, print_text, progress_bar
@@ -113,6 +114,8 @@ def _limit(args: argparse.Namespace, trace: Trace, name: str, device: int) -> in
     if limit is not None or args.find_limit:
         try:
             create_limited(name, device, 1 << 30 if limit is None else limit)
+        except NoDeviceError:  # also a ValueError, for a wrong ordinal
+            raise
         except ValueError as error:
             raise UsageError(str(error)) from None
     return limit

@@ -29,6 +29,7 @@ cdef class RowReader:
     cdef readonly dict builders
     cdef readonly bint cut_short  # whether the row that was refused only lacks its end
     cdef readonly uint32_t untimed_line  # the first line whose time cannot be read, or 0
+    cdef bint timed
     cdef dict names
     cdef dict builders_by_cell
     cdef Py_ssize_t width, needed, current
@@ -42,6 +43,7 @@ cdef class RowReader:
         self.names = {position: name for name, position in columns.items()}
         self.width = width
         self.needed = max(self.names) + 1
+        self.timed = True
         self.clock = -1
         self.thread = columns.get("Thread", ABSENT)
         self.time = columns.get("Time", ABSENT)
@@ -64,7 +66,9 @@ cdef class RowReader:
             PyErr_CheckSignals()
             self.current = ABSENT
             try:
-                self.add(row, lines_before + <uint32_t>reader.line_num)
+                self.add(row)
+                if not self.timed and not self.untimed_line:
+                    self.untimed_line = lines_before + reader.line_num
             except ValueError as error:
                 if not "".join(row).strip():
                     continue
@@ -74,7 +78,7 @@ cdef class RowReader:
                 value = reprlib.repr(row[self.current])
                 raise ValueError(f"{self.names[self.current]} {value} {error}") from None
 
-    cdef add(self, list row, uint32_t line):
+    cdef add(self, list row):
         if not row:
             return
         if len(row) < self.needed or (len(row) > self.width and "".join(row[self.width:]).strip()):
@@ -93,7 +97,7 @@ cdef class RowReader:
 
         if reserved != ABSENT:
             builder.set_reserved(text(row, self.allocator), reserved)
-        self.advance_clock(row, line)
+        self.advance_clock(row)
         stream = text(row, self.thread) if handle == PER_THREAD_STREAM else <object>handle
         origin = (text(row, self.library), text(row, self.site))
         builder.add(kind, pointer, size, stream, origin, self.elapsed)
@@ -114,12 +118,12 @@ cdef class RowReader:
             self.builders[device] = self.builders_by_cell[cell] = builder
         return builder
 
-    cdef advance_clock(self, list row, uint32_t line):
-        if self.untimed_line:
+    cdef advance_clock(self, list row):
+        if not self.timed:
             return
         cdef double now = cells.time_of_day(text(row, self.time))
         if now < 0:
-            self.untimed_line = line
+            self.timed = False
             return
         cdef double step = now - self.clock if self.clock >= 0 else 0
         self.elapsed += max(step + DAY if step < -CLOCK_CHANGE else step, 0)
@@ -127,7 +131,10 @@ cdef class RowReader:
 
 
 cdef str text(list row, Py_ssize_t position):
-    return "" if position == ABSENT else (<str>row[position]).strip()
+    cdef str cell = "" if position == ABSENT else row[position]
+    cdef Py_ssize_t last = len(cell) - 1
+    # Looking first is several times as fast as the call.
+    return cell.strip() if last >= 0 and (cell[0] <= " " or cell[last] <= " ") else cell
 
 
 cdef check_version(str cell):

@@ -16,6 +16,8 @@ cdef enum:
     SECOND = 1000000
 
 cdef uint64_t VERSION = FORMAT_VERSION
+cdef bytes DIGIT_PAIRS = "".join([f"{number:02}" for number in range(100)]).encode()
+cdef const char* digit_pairs = DIGIT_PAIRS
 
 
 cdef start(Writer* writer, int descriptor):
@@ -100,10 +102,13 @@ cdef inline char* put_text(char* end, const char* text) noexcept nogil:
 
 
 cdef inline char* put_digits(char* end, uint64_t value, int count) noexcept nogil:
-    cdef int place
-    for place in range(count - 1, -1, -1):
-        end[place] = ord("0") + value % 10
-        value //= 10
+    cdef int left = count
+    while left >= 2:
+        left -= 2
+        memcpy(end + left, &digit_pairs[2 * (value % 100)], 2)
+        value //= 100
+    if left:
+        end[0] = ord("0") + value
     return end + count
 
 

@@ -40,7 +40,8 @@ def test_with_no_gpu_the_sample_replays_on_the_host_and_says_so(cli, monkeypatch
 @pytest.mark.gpu
 def test_with_a_gpu_the_default_is_its_arena(cli, log):
     assert cli("replay", log, "--json").objects[0]["allocator"] == "cuda-arena"
-    cli("replay", log, "--device", cm.device_count()).fails(1, f"no device {cm.device_count()}")
+    for limit in ([], ["--limit", "1GiB"]):
+        cli("replay", log, "--device", cm.device_count(), *limit).fails(1, f"no device {cm.device_count()}")
 
 
 def test_a_block_larger_than_ram_replays_on_the_host(cli, tmp_path):

@@ -129,8 +129,9 @@ def test_no_event_is_lost_or_misordered_between_threads(path, arena):
     assert {row["Thread"] for row in rows(path)} >= {str(thread.native_id) for thread in threads}
 
 
-def test_the_report_names_the_line_that_leaks(path, arena):
-    kept = []
+@pytest.mark.parametrize("device", [cm.HOST, pytest.param(0, marks=pytest.mark.gpu)])
+def test_the_report_names_the_line_that_leaks(path, device):
+    arena, kept = cm.Arena(device), []
     with cm.record_trace(path, stacks=True):
         for _ in range(5):
             arena.allocate(MIB).close()
