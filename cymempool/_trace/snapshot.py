@@ -137,16 +137,18 @@ def _origin(record: _Record) -> tuple[str, str]:
     library = "torch"
     if frames and _field(frames[-1], "filename", str) == LIBRARY_FRAME:
         library, frames = _field(frames[-1], "name", str), frames[:-1]
-    # The first of the best, so the innermost.
-    frame = max(frames, key=lambda frame: _rank(_field(frame, "filename", str)), default=None)
-    if frame is None or _rank(frame["filename"]) == 0:
+    ranks = [_rank(frame.get("filename") if isinstance(frame, dict) else None) for frame in frames]
+    if not any(ranks):
         return library, ""
+    frame = frames[ranks.index(max(ranks))]  # the innermost of the best
     return library, format_site(frame["filename"], _field(frame, "line", int), _field(frame, "name", str))
 
 
 @functools.lru_cache(maxsize=4096)
-def _rank(filename: str) -> int:
+def _rank(filename: object) -> int:
     """How well a frame in this file serves as a call site: 0 for C++, 1 for a package, 2 for the program."""
+    if not isinstance(filename, str):
+        raise ValueError("a frame has no file name")
     if not (filename.endswith(".py") or filename.startswith("<")):
         return 0
     return 2 if is_program_file(filename) else 1

@@ -14,6 +14,7 @@ from cymempool._trace.trace import Origin, Trace, TraceError
 
 MAX_EVENTS = 1_000_000
 _SEGMENT_GAP = 2 << 20
+_PROTOCOL = 4  # The viewer has its own unpickler, which knows only what PyTorch writes.
 
 _ACTIONS = {ALLOCATE: ["alloc"], FREE: ["free_requested", "free_completed"], FAILURE: ["oom"]}
 
@@ -32,7 +33,9 @@ def render_snapshot(trace: Trace) -> bytes:
     segments = _segments(trace.events[trace.events["kind"] == ALLOCATE], device)
     _fill(segments, live_blocks(trace, len(trace.events) - 1), frames)
     history = _history(trace, frames)
-    return pickle.dumps({"segments": segments, "device_traces": [*([] for _ in range(device)), history]}, 4)
+    return pickle.dumps(
+        {"segments": segments, "device_traces": [*([] for _ in range(device)), history]}, _PROTOCOL
+    )
 
 
 def _frames(origin: Origin) -> list[_Record]:
