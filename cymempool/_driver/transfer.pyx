@@ -1,0 +1,134 @@
+"""Copies and fills, and the questions before them. A full queue blocks, so none holds the GIL."""
+
+from libc.string cimport memcmp, memcpy, memmove
+
+from cymempool._base.status cimport OK, Status
+from cymempool._driver cimport cuda
+from cymempool._driver.device cimport HOST, Scope, enter_device, leave_device
+from cymempool._driver.failure cimport check
+from cymempool._driver.loader cimport start
+from cymempool._driver.stream cimport Stream, as_stream
+
+
+cdef enum:
+    WIDEST_STRIDED_FILL = 16  # each 4 bytes of the pattern cost a pass over the memory
+
+
+def copy(Stream stream not None, size_t destination, size_t source, size_t size):
+    """Copy bytes in the order of a stream."""
+    cdef Scope scope
+    cdef Status status
+    if size == 0 or destination == source:
+        return
+    if stream.timeline.device == HOST:
+        with nogil:
+            memmove(<void*>destination, <void*>source, size)
+        return
+    check(enter_device(stream.timeline.device, &scope))
+    with nogil:
+        status = cuda.cuMemcpyAsync(destination, source, size, stream.timeline.handle)
+    leave_device(&scope)
+    check(status)
+
+
+def fill(Stream stream not None, size_t destination, bytes pattern not None, size_t size):
+    """Repeat `pattern` over `size` bytes, a multiple of its length. The address is 4-byte aligned."""
+    cdef const unsigned char* first = pattern
+    cdef size_t width = period(first, len(pattern))
+    cdef Scope scope
+    cdef Status status
+    if size == 0:
+        return
+    if stream.timeline.device == HOST:
+        with nogil:
+            fill_host(<char*>destination, first, width, size)
+        return
+    check(enter_device(stream.timeline.device, &scope))
+    with nogil:
+        status = fill_device(stream.timeline.handle, destination, first, width, size)
+    leave_device(&scope)
+    check(status)
+
+
+def to_stream(stream, int device) -> Stream:
+    """Convert a stream argument. `device` says whose default stream a foreign 0, 1 or 2 is."""
+    return as_stream(stream, device)
+
+
+def is_capturing(Stream stream not None) -> bool:
+    """Whether work queued on the stream would join, or invalidate, a graph capture."""
+    if stream.timeline.device == HOST:
+        return False
+    cdef Scope scope
+    cdef cuda.CUstreamCaptureStatus state = cuda.CU_STREAM_CAPTURE_STATUS_NONE
+    check(enter_device(stream.timeline.device, &scope))
+    cdef Status status = cuda.cuStreamIsCapturing(stream.timeline.handle, &state)
+    leave_device(&scope)
+    if cuda.result_of(status) == cuda.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        return True
+    check(status)
+    return state != cuda.CU_STREAM_CAPTURE_STATUS_NONE
+
+
+def locate(size_t ptr) -> tuple:
+    """The device and the memory type of an address."""
+    cdef int kind = 0, managed = 0, device = 0
+    cdef cuda.CUpointer_attribute[3] questions = [
+        cuda.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        cuda.CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        cuda.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    ]
+    cdef void* answers[3]
+    answers[0], answers[1], answers[2] = <void*>&kind, <void*>&managed, <void*>&device
+    start()
+    check(cuda.cuPointerGetAttributes(3, questions, answers, ptr))
+    if managed:
+        return max(device, 0), "cuda-managed"
+    if kind == cuda.CU_MEMORYTYPE_DEVICE:
+        return device, "cuda"
+    return HOST, "cuda-pinned" if kind == cuda.CU_MEMORYTYPE_HOST else "host"
+
+
+cdef size_t period(const unsigned char* pattern, size_t length) noexcept nogil:
+    """1, 2 or 4 if the pattern repeats that often, else its length."""
+    cdef size_t width = 1
+    while width <= 4 and width < length:
+        if length % width == 0 and memcmp(pattern, pattern + width, length - width) == 0:
+            return width
+        width *= 2
+    return length
+
+
+cdef void fill_host(char* destination, const unsigned char* pattern, size_t done, size_t size) noexcept nogil:
+    memcpy(destination, pattern, done)
+    while done < size:
+        memcpy(destination + done, destination, min(done, size - done))
+        done *= 2
+
+
+cdef Status fill_device(
+    cuda.CUstream stream, size_t destination, const unsigned char* pattern, size_t width, size_t size
+) noexcept nogil:
+    cdef unsigned int word = 0
+    cdef size_t done = 0
+    cdef Status status = OK
+    memcpy(&word, pattern, min(width, sizeof(word)))
+    if width == 1:
+        return cuda.cuMemsetD8Async(destination, word, size, stream)
+    if width == 2:
+        return cuda.cuMemsetD16Async(destination, word, size // 2, stream)
+    if width == 4:
+        return cuda.cuMemsetD32Async(destination, word, size // 4, stream)
+    if width % 4 == 0 and width <= WIDEST_STRIDED_FILL:
+        while status == OK and done < width:
+            memcpy(&word, pattern + done, 4)
+            status = cuda.cuMemsetD2D32Async(destination + done, width, word, 1, size // width, stream)
+            done += 4
+        return status
+    while status == OK and done < width:
+        status = cuda.cuMemsetD8Async(destination + done, pattern[done], 1, stream)
+        done += 1
+    while status == OK and done < size:
+        status = cuda.cuMemcpyAsync(destination + done, destination, min(done, size - done), stream)
+        done *= 2
+    return status
