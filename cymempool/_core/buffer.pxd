@@ -7,13 +7,24 @@ from cymempool._driver.stream cimport Stream
 
 
 @cython.final
+cdef class Loan:
+    cdef object owner
+    cdef int device
+    cdef str memory_type
+    cdef bint is_readonly
+
+
+@cython.final
 @cython.no_gc_clear
 cdef class Buffer:
     cdef Allocation _allocation  # `ptr` is 0 once the memory has been freed
     cdef AllocatorCore _allocator
+    cdef Loan _loan              # instead of an allocator
     cdef Stream _stream
     cdef set _foreign_streams    # recorded ones, whose owners must outlive the memory
     cdef bint _closed
+    cdef int _views              # while there are any, closing frees nothing
+    cdef bint _has_lasting_view  # one of them ends only with the buffer
     cdef object __weakref__
 
 
