@@ -1,1 +1,1 @@
-"""Which pool serves which work: the pool registry and execution contexts."""
+"""Which pool serves which work: the pool registry, execution contexts, ops and tensors."""

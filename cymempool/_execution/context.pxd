@@ -7,5 +7,5 @@ from cymempool._driver.stream cimport Stream
 @cython.final
 cdef class ExecutionContext:
     cdef Stream _stream
-    cdef Allocator _pool       # None if there is none
-    cdef Allocator _allocator  # the pool, or what stands in for it
+    cdef Allocator _pool                # None if there is none
+    cdef readonly Allocator _allocator  # the pool, or what stands in for it

@@ -1,0 +1,31 @@
+import gc
+
+import pytest
+
+import cymempool as cm
+from cymempool._execution import memory, watcher
+from tests.support import driver
+
+
+@pytest.fixture(autouse=True)
+def forget_defaults(leak_check):
+    """Drop the streams and the pinned pool that ops make at first use, before the leak check."""
+    yield
+    driver.open_all_gates()
+    while waiting := watcher.pending():
+        waiting[0][0].exception(timeout=10)
+    gc.collect()
+    cm.set_default_policy(None)
+    memory.staging_pool.cache_clear()
+
+
+@pytest.fixture(params=[pytest.param(cm.HOST, id="host"), pytest.param(0, id="gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the host and on a GPU, with a default policy there."""
+    cm.set_default_policy(cm.RoundRobin(request.param))
+    return request.param
+
+
+@pytest.fixture
+def stream(device):
+    return cm.Stream(device)

@@ -1,0 +1,47 @@
+"""Every way of running an op, each as a function that returns the finished value."""
+
+import asyncio
+import time
+
+import cymempool as cm
+from tests.support import driver
+
+
+async def awaited(awaitable):
+    return await awaitable
+
+
+def run_async_on(op, device):
+    stream = cm.Stream(device)
+    value = op.async_on(stream)
+    stream.synchronize()
+    return value
+
+
+def run_graph(op, device):
+    with op.graph() as graph:
+        return graph.launch().sync()
+
+
+ROUTES = {
+    "sync": lambda op, device: op.sync(),
+    "sync_on": lambda op, device: op.sync_on(cm.Stream(device)),
+    "async_on": run_async_on,
+    "await": lambda op, device: asyncio.run(awaited(op)),
+    "schedule": lambda op, device: op.schedule().result(),
+    "await_future": lambda op, device: asyncio.run(awaited(op.schedule(cm.RoundRobin(device)))),
+    "graph": run_graph,
+}
+
+
+def held(stream):
+    """A closed gate. It opens by itself in the end, so that a wrong wait fails rather than hangs."""
+    return driver.Gate(stream).open_after(5)
+
+
+def wait_until(condition):
+    """For what the library's own threads do a moment later."""
+    deadline = time.monotonic() + 5
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

@@ -1,0 +1,229 @@
+"""Futures, and awaiting with the device held back."""
+
+import asyncio
+import gc
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import cymempool as cm
+from cymempool import ops
+from tests.execution.routes import awaited, held, wait_until
+from tests.simdriver import control
+
+pytestmark = pytest.mark.gpu
+MIB = 1 << 20
+
+
+@pytest.fixture
+def lane():
+    """The one stream of the default policy."""
+    stream = cm.Stream(0)
+    cm.set_default_policy(cm.SingleStream(stream))
+    return stream
+
+
+def test_schedule_submits_at_once_and_does_not_wait(lane):
+    ran = []
+    with held(lane):
+        future = ops.ones(4).inspect(ran.append).schedule()
+        assert ran
+        assert not future.done()
+    assert future.result() is future.result() is ran[0]
+    assert future.done()
+
+
+@pytest.mark.parametrize("kind", ["fill", "upload", "download", "download and map", "pageable target"])
+def test_awaiting_leaves_the_loop_free(kind, lane):
+    array = np.ones(MIB, "float32")
+    tensor = ops.from_host(array).sync()
+    make = {
+        "fill": lambda: ops.ones(MIB),
+        "upload": lambda: ops.from_host(array),
+        "download": lambda: ops.to_host(tensor),
+        "download and map": lambda: ops.to_host(tensor).map(np.copy),
+        "pageable target": lambda: ops.copy_into(cm.Tensor.from_dlpack(np.zeros_like(array)), tensor),
+    }[kind]
+
+    async def main():
+        with held(lane) as gate:
+            task = asyncio.create_task(awaited(make()))
+            await asyncio.sleep(0.02)
+            assert not task.done()
+            assert not gate.is_open
+        return await task
+
+    found = asyncio.run(main())
+    assert (found if isinstance(found, np.ndarray) else found.to_host()).sum() == MIB
+
+
+@pytest.mark.simulated
+def test_awaiting_does_not_poll_the_driver(lane):
+    async def main():
+        with held(lane):
+            task = asyncio.create_task(awaited(ops.ones(4)))
+            await asyncio.sleep(0)
+            before = control.calls()
+            await asyncio.sleep(0.1)
+            assert control.calls() == before
+        await task
+
+    asyncio.run(main())
+
+
+def test_many_awaits_share_one_thread(lane):
+    async def main():
+        before = threading.active_count()
+        with held(lane) as gate:
+            tasks = [asyncio.create_task(awaited(ops.full(1, number, "int32"))) for number in range(200)]
+            await asyncio.sleep(0)
+            assert not gate.is_open
+            assert threading.active_count() <= before + 1
+        return await asyncio.gather(*tasks)
+
+    assert [int(tensor.to_host()[0]) for tensor in asyncio.run(main())] == list(range(200))
+
+
+@pytest.mark.parametrize("how", ["dropped", "cancelled", "loop closed"])
+def test_abandoned_work_keeps_its_memory_until_the_device_is_done(how, lane):
+    arena = cm.Arena(0)
+    cm.set_device_pool(0, arena)
+    ops.ones(MIB, "uint8").sync()
+
+    async def main():
+        task = asyncio.create_task(awaited(ops.ones(MIB, "uint8")))
+        await asyncio.sleep(0)
+        if how == "cancelled":
+            task.cancel()
+            await asyncio.wait([task])
+
+    with held(lane):
+        ops.ones(MIB, "uint8").schedule() if how == "dropped" else asyncio.run(main())
+        gc.collect()
+        assert arena.stats().used == MIB
+    wait_until(lambda: arena.stats().used == 0)
+
+
+def test_one_waiters_timeout_does_not_cancel_a_future(lane):
+    async def main():
+        with held(lane):
+            future = ops.value(5).schedule()
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(future, 0.01)
+        return await future
+
+    assert asyncio.run(main()) == 5
+
+
+@pytest.mark.parametrize("holder", ["a pending free", "a dropped future"])
+def test_waiting_for_memory_leaves_the_loop_and_other_pools_free(holder, lane):
+    arena, busy = cm.Arena(0, limit=64 * MIB), cm.Stream(0)
+    other = cm.Arena(0)
+    other.allocate(16, lane).close()
+    cm.set_device_pool(0, arena)
+    ops.empty(48 * MIB, "uint8").sync_on(busy)
+
+    async def main():
+        with held(busy) as gate:
+            if holder == "a pending free":
+                ops.zeros(48 * MIB, "uint8").async_on(busy)
+            else:
+                ops.zeros(48 * MIB, "uint8").schedule(cm.SingleStream(busy))
+            task = asyncio.create_task(awaited(ops.ones(48 * MIB, "uint8")))
+            await asyncio.sleep(0.05)
+            with cm.using_pool(other):
+                await ops.ones(4)
+            assert not task.done()
+            assert not gate.is_open
+        return await task
+
+    tensor = asyncio.run(main())
+    assert tensor.buffer.allocator is arena
+    assert tensor.to_host().all()
+
+
+def test_real_exhaustion_arrives_without_the_wait(lane):
+    arena = cm.Arena(0, limit=32 * MIB)
+    arena.wait_timeout = 60
+    began = time.monotonic()
+    with cm.using_pool(arena):
+        with pytest.raises(cm.OutOfMemoryError, match="limit"):
+            asyncio.run(awaited(ops.empty(64 * MIB, "uint8")))
+        assert asyncio.run(awaited(ops.ones(4))).to_host().sum() == 4
+    assert time.monotonic() - began < 30
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("call", ["cuMemsetD32Async", "cuStreamQuery"])
+def test_a_failed_call_arrives_as_an_exception(call, lane):
+    with control.fail(call, "LAUNCH_FAILED"), pytest.raises(cm.CudaError, match="LAUNCH_FAILED"):
+        asyncio.run(awaited(ops.ones(4)))
+
+
+PRELUDE = """
+import asyncio, os, cymempool as cm
+from cymempool import ops
+from tests.simdriver import control
+from tests.support import driver
+stream = cm.Stream(0)
+cm.set_default_policy(cm.SingleStream(stream))
+"""
+
+DEVICE_ERROR = """
+def fault(context):
+    if control.active():
+        return control.fail_stream(stream)
+    import cupy
+    with cupy.cuda.ExternalStream(stream.handle):
+        kernel((1,), (1,), ())
+
+if not control.active():
+    import cupy
+    kernel = cupy.RawKernel('extern "C" __global__ void fault() { *(volatile int*)8 = 1; }', "fault")
+    kernel.compile()
+
+async def main():
+    gate = driver.Gate(stream).open_after(0.2)
+    futures = [ops.with_context(fault).schedule(), ops.value(1).schedule()]
+    for error in await asyncio.gather(*futures, return_exceptions=True):
+        print(type(error).__name__, error.code)
+asyncio.run(main())
+"""
+
+FORK = """
+gate = driver.Gate(stream)
+future = ops.ones(4).schedule()
+if os.fork() == 0:
+    try:
+        future.result()
+    except cm.Error as error:
+        print("fork" in str(error), flush=True)
+    os._exit(0)
+os.wait()
+gate.open()
+print(future.result().to_host().sum())
+"""
+
+EXIT_IN_FLIGHT = """
+ops.ones(4).then(ops.to_host).sync()
+driver.delay(stream, 0.1)
+futures = [ops.ones(4).then(ops.to_host).map(sum).schedule() for _ in range(20)]
+print("bye")
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [(DEVICE_ERROR, "CudaError 700\n" * 2), (FORK, "True\n4.0\n"), (EXIT_IN_FLIGHT, "bye\n")],
+    ids=["device error", "fork", "exit in flight"],
+)
+def test_in_a_process_of_its_own(script, expected):
+    if script is DEVICE_ERROR and not control.active():
+        pytest.importorskip("cupy", reason="needs CuPy, for a kernel that faults")
+    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr, done.returncode) == (expected, "", 0)
