@@ -10,16 +10,6 @@ if TYPE_CHECKING:
 class Error(Exception):
     """Base of every cymempool error. A wrong argument is a plain `TypeError` or `ValueError`."""
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return _rebuild, (type(self), self.args), self.__dict__
-
-
-def _rebuild(kind: type[Error], args: tuple[object, ...]) -> Error:
-    """Unpickle an error without its constructor, whose arguments differ from `args`."""
-    error = kind.__new__(kind)
-    error.args = args
-    return error
-
 
 class CudaError(Error):
     """The driver function `call` failed with the result `code`, which `cuda.h` calls `name`."""
@@ -29,6 +19,9 @@ class CudaError(Error):
         self.code = code
         self.name = name
         self.call = call
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.code, self.name, self.call), vars(self)
 
 
 class OutOfMemoryError(Error, MemoryError):
@@ -44,6 +37,9 @@ class OutOfMemoryError(Error, MemoryError):
         self.stats = stats
         self.device_free = device_free
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.requested, self.stats, self.device_free), vars(self)
+
 
 class DeviceMismatchError(Error, ValueError):
     """Something on device `actual` was given where device `expected` is needed."""
@@ -52,6 +48,9 @@ class DeviceMismatchError(Error, ValueError):
         super().__init__(message)
         self.expected = expected
         self.actual = actual
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.expected, self.actual), vars(self)
 
 
 class NoDeviceError(Error):

@@ -155,7 +155,7 @@ cdef class Allocator(AllocatorCore):
         cdef Buffer buffer = new_buffer(self, self._stream_for(target))
         check_stream(self, buffer._stream)
         if (address == 0) != (count == 0):
-            raise ValueError(f"cannot adopt {count} bytes at {address:#x}: only an empty buffer has address 0")
+            raise ValueError(f"cannot adopt {count} bytes at {address:#x}: address 0 goes with size 0")
         if address == 0:
             return buffer
         if claim_raw(self, address, count, target, &buffer._allocation):

@@ -20,11 +20,15 @@ from cymempool._driver.timeline cimport (
 )
 
 
+cdef enum:
+    ATTEMPTS = 3  # there is nobody to tell of a failure, and a context that has failed would fail for ever
+
 cdef struct DeferredFree:
     Chore chore
     uintptr_t cookie
     size_t size
     Use* uses
+    int attempts_left
 
 
 cdef bint release_in_general(AllocatorCore core, Allocation* allocation, bint may_run_python) noexcept nogil:
@@ -120,6 +124,7 @@ cdef bint free_later(AllocatorCore core, Allocation* allocation, size_t size, Ti
     later.chore = Chore(NULL, <void*>core, core._device, finish_free)
     later.cookie = allocation.cookie
     later.size = size
+    later.attempts_left = ATTEMPTS
     later.uses, allocation.uses = allocation.uses, NULL
     fetch_add(&core._deferred, 1)
     defer(&later.chore)
@@ -133,8 +138,10 @@ cdef Progress finish_free(Chore* chore, uint64_t round, bint may_run_python) noe
         return obstacle(later.uses)
     if (<AllocatorCore>chore.subject)._needs_python and not may_run_python:
         return STUCK
-    # There is nobody to tell of a failure, and a context that has failed would fail for ever.
-    give_back(<AllocatorCore>chore.subject, later.cookie, later.size, &immediate)
+    later.attempts_left -= 1
+    cdef bint freed = give_back(<AllocatorCore>chore.subject, later.cookie, later.size, &immediate)
+    if not freed and later.attempts_left:
+        return STUCK
     fetch_add(&(<AllocatorCore>chore.subject)._deferred, -1)
     free(later)
     return DONE

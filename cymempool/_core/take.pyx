@@ -1,10 +1,10 @@
 """The general path of an allocation: any stream, any alignment, and the waits before out-of-memory."""
 
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport usleep
 
 from cymempool._base.atomic cimport fetch_add, raise_to
 from cymempool._base.bits cimport round_up
+from cymempool._base.clock cimport now
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.status cimport AT_LIMIT, CLOSED, NO_MEMORY, NO_RECORDS, TOO_LARGE
 from cymempool._core.contract cimport IN_STREAM_ORDER, padding
@@ -146,12 +146,6 @@ cdef double patience(AllocatorCore core, Outlook outlook) noexcept nogil:
     cdef double seconds = core._wait_timeout
     unlock(core._lock)
     return min(seconds, GRAPH_GRACE_SECONDS) if outlook == GRAPH_HELD else seconds
-
-
-cdef double now() noexcept nogil:
-    cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + time.tv_nsec * 1e-9
 
 
 cdef void sleep(int microseconds) noexcept nogil:

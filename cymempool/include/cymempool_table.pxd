@@ -31,5 +31,7 @@ cdef extern from "cymempool.h" nogil:
         int32_t memory_type
         void* context
         int (*allocate)(void* context, size_t size, size_t alignment, void* stream, void** ptr) noexcept nogil
-        int (*deallocate)(void* context, void* ptr, size_t size, size_t alignment, void* stream) noexcept nogil
+        int (*deallocate)(
+            void* context, void* ptr, size_t size, size_t alignment, void* stream
+        ) noexcept nogil
         int (*record_stream)(void* context, void* ptr, void* stream) noexcept nogil

@@ -1,6 +1,7 @@
 """The `Arena` allocator."""
 
 cimport cython
+from cpython.pylifecycle cimport Py_IsInitialized
 from libc.stdint cimport SIZE_MAX, uintptr_t
 
 from cymempool._allocators.arena.debug cimport (
@@ -15,7 +16,7 @@ from cymempool._allocators.arena.debug cimport (
 )
 from cymempool._allocators.arena.grow cimport serve, zone_of
 from cymempool._allocators.arena.heap cimport UNIT, Block, FreeSet, take_block
-from cymempool._allocators.arena.lanes cimport blocks_of, put_in_lane
+from cymempool._allocators.arena.lanes cimport blocks_of, put_in_lane, should_reclaim_first
 from cymempool._allocators.arena.lifetime cimport new_state, retire
 from cymempool._allocators.arena.pages cimport set_access
 from cymempool._allocators.arena.shrink cimport shrink_to
@@ -51,6 +52,7 @@ cdef class Arena(Allocator):
 
     cdef State* _state
     cdef Watch _watch      # its state is NULL unless debugging
+    cdef object _report_leaks
     cdef size_t _host_ram  # SIZE_MAX unless the pages are the host's
 
     def __init__(
@@ -74,20 +76,26 @@ cdef class Arena(Allocator):
             memory_type = source._memory_type
             self._needs_driver = source._needs_driver
         if debug or os.environ.get("CYMEMPOOL_DEBUG", "0") not in ("", "0"):
-            from cymempool._allocators.arena.leaks import report_at_exit
+            from cymempool._allocators.arena import leaks
 
             begin_watch(&self._watch, self._state, ordinal if memory_type == "cuda" else HOST)
-            report_at_exit(self)
+            leaks.watched.add(self)
+            self._report_leaks = leaks.report
         else:
             self._caches = True
             self._freeing = IN_STREAM_ORDER
         self._open(ordinal, memory_type)
 
     def __dealloc__(self):
+        leaks = None
         if self._watch.state != NULL:
+            if Py_IsInitialized():  # at exit they have been reported already
+                leaks = describe(&self._watch, &self._watch.live)
             end_watch(&self._watch)
         if self._state != NULL:
             retire(self._state)
+        if leaks:
+            self._report_leaks(leaks)
 
     @property
     def limit(self):
@@ -107,7 +115,7 @@ cdef class Arena(Allocator):
 
     @property
     def headroom(self):
-        """The bytes that growth leaves free on the device for NCCL, cuBLAS and the like (256 MiB at first)."""
+        """The bytes that growth leaves free on the device, for NCCL and the like (256 MiB at first)."""
         return self._usable_state().headroom
 
     @headroom.setter
@@ -180,9 +188,9 @@ cdef class Arena(Allocator):
     cdef bint _reuse(self, Request* request, Grant* grant) noexcept nogil:
         cdef State* state = self._state
         cdef FreeSet* own = blocks_of(state, request.timeline)
-        if own == NULL and state.lanes.count >= state.lane_limit:
-            return False
         cdef size_t size = round_up(request.size, UNIT)
+        if should_reclaim_first(state, own, size):
+            return False
         cdef Block* block = take_block(&state.heap, own, zone_of(size), size, request.alignment)
         if block == NULL:
             return False

@@ -3,7 +3,7 @@
 from libc.stdint cimport SIZE_MAX
 
 from cymempool._allocators.arena.heap cimport SMALL, UNIT, add_range, give, stock_records, take_block
-from cymempool._allocators.arena.lanes cimport blocks_of, outlook_of, reclaim
+from cymempool._allocators.arena.lanes cimport blocks_of, has_other_lanes, outlook_of, reclaim, reclaim_for
 from cymempool._allocators.arena.pages cimport Range, free_range, link_range, map_pages, reserve_range
 from cymempool._allocators.arena.placement cimport GRANULE, Plan, claim, claim_vacant, find_place
 from cymempool._allocators.arena.shrink cimport Quota, give_back, pick_idle
@@ -26,8 +26,11 @@ cdef size_t LARGEST_PAGE = 16 << 20
 cdef size_t[2] FIRST_RANGE = [<size_t>96 << 30, <size_t>1 << 30]
 cdef size_t RANGE_PER_LIMIT = 8
 
+# Even a GPU that keeps up is some microseconds behind. Growth can wait as long as a page takes to map.
+cdef double LINGER_SECONDS = 60e-6
+
 cdef enum Effort:
-    GROW        # the stream's own lane is left alone, and the search is quick
+    GROW        # a lone stream is not asked about its lane, and the search is quick
     MOVE        # everything is reclaimed and searched; idle pages away from the chosen place make room
     CLEAR       # so do the rest, as another place may need fewer pages in all
 
@@ -37,6 +40,7 @@ cdef struct Job:
     Plan plan
     Effort effort
     Block* fresh     # memory that has just been added
+    bint has_lingered
     bint knows_ceiling
     size_t ceiling   # of reserved bytes, as far as the device or the upstream is concerned
 
@@ -53,7 +57,8 @@ cdef Status serve(State* state, Request* request, Block** block) noexcept nogil:
     job.fresh = NULL
     job.knows_ceiling = state.upstream != NULL or state.pages.device == HOST
     job.ceiling = SIZE_MAX
-    reclaim(state, request.timeline)
+    job.has_lingered = False
+    reclaim_for(state, request.timeline, 0)
 
     # Each step starts and ends under the lock, and leaves it for its slow part. Other threads may
     # take what it has gained, so the search starts again after each.
@@ -104,6 +109,8 @@ cdef Status make_room(Job* job) noexcept nogil:
     if plan.first == NULL and state.upstream == NULL:
         status = add_addresses(job)
         return try_harder(job) if status == NO_ADDRESS_SPACE and job.effort == GROW else status
+    if not job.has_lingered and has_other_lanes(state, plan.own):
+        return linger_for_other_streams(job)
     if not job.knows_ceiling:
         return learn_ceiling(job)
 
@@ -127,10 +134,18 @@ cdef inline size_t whole_granules(Plan* plan) noexcept nogil:
     return round_up(plan.size + max(plan.alignment, <size_t>UNIT) - UNIT, GRANULE)
 
 
+cdef Status linger_for_other_streams(Job* job) noexcept nogil:
+    job.has_lingered = True
+    unlock(&job.state.lock)
+    reclaim_for(job.state, job.request.timeline, LINGER_SECONDS)
+    lock(&job.state.lock)
+    return OK
+
+
 cdef Status try_harder(Job* job) noexcept nogil:
     job.effort = MOVE
     unlock(&job.state.lock)
-    reclaim(job.state, NULL)
+    reclaim(job.state)
     lock(&job.state.lock)
     return OK
 
@@ -208,7 +223,7 @@ cdef void end_growth(State* state, size_t size, Status status) noexcept nogil:
 
 cdef Status add_pages(Job* job) noexcept nogil:
     cdef State* state = job.state
-    cdef size_t page = min(max(round_down(state.limit // PAGES_PER_LIMIT, GRANULE), <size_t>GRANULE), LARGEST_PAGE)
+    cdef size_t page = round_down(min(state.limit // PAGES_PER_LIMIT, LARGEST_PAGE), GRANULE) or GRANULE
     cdef Block* stretch = claim_vacant(&job.plan)
     begin_growth(state, stretch.size)
     cdef void* dropped = drop_gil()
@@ -227,8 +242,10 @@ cdef Status add_slab(Job* job, size_t needed, size_t room) noexcept nogil:
     cdef bint may_share = job.effort == GROW and job.plan.zone != SMALL
     cdef size_t size = slab_size(state, needed, room) if may_share else needed
     cdef Allocation* slab = NULL
+    cdef Request request = job.request[0]
+    request.may_wait = request.may_wait and job.effort != GROW
     begin_growth(state, size)
-    cdef Status status = take_slab(state, job.request, size, job.effort != GROW, &slab)
+    cdef Status status = take_slab(state, request, size, &slab)
     end_growth(state, size, status)
     if status != OK:
         return status

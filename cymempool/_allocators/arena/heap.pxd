@@ -183,7 +183,9 @@ cdef inline Block* tightest(Block* block, size_t size) noexcept nogil:
     cdef int tries = TRIES
     while block != NULL and tries:
         if block.size >= size and (
-            best == NULL or block.size < best.size or (block.size == best.size and block.address < best.address)
+            best == NULL
+            or block.size < best.size
+            or (block.size == best.size and block.address < best.address)
         ):
             best = block
         block = block.next
@@ -212,37 +214,51 @@ cdef inline bint is_frontier(Heap* heap, Block* block) noexcept nogil:
     return after != NULL and after.owner == &heap.vacant
 
 
-cdef inline Block* best_in(Heap* heap, Bins* bins, size_t size, size_t alignment) noexcept nogil:
+cdef inline Block* aligned_fit(Bins* bins, size_t size, size_t alignment) noexcept nogil:
     cdef Block* block = good_fit(bins, size) if bins.summary else NULL
     if block != NULL and alignment > UNIT and round_up(block.address, alignment) + size > end_of(block):
-        size += alignment - UNIT
-        block = good_fit(bins, size)
-    if block == NULL or not is_frontier(heap, block):
-        return block
-    cdef Block* other = listed_after(block)
-    cdef int tries = TRIES
-    while other != NULL and tries:
-        if other.size >= size + max(alignment, <size_t>UNIT) - UNIT and not is_frontier(heap, other):
-            return other
-        other = listed_after(other)
-        tries -= 1
+        return good_fit(bins, size + alignment - UNIT)
     return block
 
 
-cdef inline bint is_better(Heap* heap, Block* block, Block* rival) noexcept nogil:
-    if is_frontier(heap, block):
-        return block.address < rival.address and is_frontier(heap, rival)
-    return block.size < rival.size or is_frontier(heap, rival)
+cdef inline Block* inland_after(Heap* heap, Block* block, size_t size) noexcept nogil:
+    """Among the few blocks listed after this one, the first that fits and is not at the frontier."""
+    cdef int _
+    for _ in range(TRIES):
+        block = listed_after(block)
+        if block == NULL or (block.size >= size and not is_frontier(heap, block)):
+            return block
+    return NULL
+
+
+cdef inline Block* choose(Heap* heap, Bins* own, Bins* idle, size_t size, size_t alignment) noexcept nogil:
+    """The tighter of the two sets' fits away from the frontier, else the lower one at it."""
+    cdef Block* first = aligned_fit(own, size, alignment) if own != NULL else NULL
+    cdef Block* second = aligned_fit(idle, size, alignment)
+    cdef Block* last_resort = NULL
+    size += max(alignment, <size_t>UNIT) - UNIT
+    if first != NULL and is_frontier(heap, first):
+        last_resort, first = first, inland_after(heap, first, size)
+    if second != NULL and (first == NULL or second.size < first.size):
+        if is_frontier(heap, second):
+            if last_resort == NULL or second.address < last_resort.address:
+                last_resort = second
+            second = inland_after(heap, second, size)
+        if second != NULL and (first == NULL or second.size < first.size):
+            return second
+    return first if first != NULL else last_resort
 
 
 cdef inline Block* take_block(
     Heap* heap, FreeSet* own, int zone, size_t size, size_t alignment
 ) noexcept nogil:
     """Return a live block out of one that is idle or in `own` (which may be NULL), or NULL."""
-    cdef Block* block = best_in(heap, &own.zones[zone], size, alignment) if own != NULL else NULL
-    cdef Block* idle = best_in(heap, &heap.idle.zones[zone], size, alignment)
-    if idle != NULL and (block == NULL or is_better(heap, idle, block)):
-        block = idle
+    cdef Bins* bins = &own.zones[zone] if own != NULL else NULL
+    cdef Block* block = bins.first[bin_of(size)] if own != NULL else NULL
+    if block != NULL and block.size == size and block.next == NULL and not block.address & (alignment - 1):
+        unlist(block)  # the usual case in a loop, and nothing could fit better
+        return block
+    block = choose(heap, bins, &heap.idle.zones[zone], size, alignment)
     if block == NULL or not stock_records(heap):
         return NULL
     return carve(heap, block, round_up(block.address, alignment), size)

@@ -1,4 +1,4 @@
-from cymempool._allocators.arena.heap cimport Block, FreeSet, give
+from cymempool._allocators.arena.heap cimport LARGE, SMALL_BELOW, Block, FreeSet, bin_of, give
 from cymempool._allocators.arena.state cimport Lane, State
 from cymempool._base.table cimport table_find
 from cymempool._core.siblings cimport Outlook
@@ -7,9 +7,12 @@ from cymempool._driver.timeline cimport Timeline, ticket
 
 cdef enum:
     FEW_LANES = 16
+    SCATTER_FRACTION = 32  # of the reserved bytes
+    LEAST_SCATTER = 16 << 20
 
 cdef Lane* add_lane(State* state, Timeline* timeline) noexcept nogil
-cdef void reclaim(State* state, Timeline* skipped) noexcept nogil
+cdef void reclaim(State* state) noexcept nogil
+cdef void reclaim_for(State* state, Timeline* asking, double patience) noexcept nogil
 cdef Outlook outlook_of(State* state) noexcept nogil
 
 
@@ -26,6 +29,28 @@ cdef inline FreeSet* blocks_of(State* state, Timeline* timeline) noexcept nogil:
     return &lane.blocks if lane != NULL else NULL
 
 
+cdef inline bint has_other_lanes(State* state, FreeSet* own) noexcept nogil:
+    return state.lanes.count > (own != NULL)
+
+
+cdef inline bint should_reclaim_first(State* state, FreeSet* own, size_t size) noexcept nogil:
+    """Whether a request that might be served at once had better wait for the lanes to be reclaimed.
+
+    Blocks in different lanes do not merge. If much is scattered so, a large request that cuts up
+    what happens to be at hand leaves the heap fragmented.
+    """
+    if not has_other_lanes(state, own):
+        return False
+    if own == NULL and state.lanes.count >= state.lane_limit:
+        return True
+    if size < SMALL_BELOW or state.freed < max(state.reserved // SCATTER_FRACTION, <size_t>LEAST_SCATTER):
+        return False
+    if state.lanes.count - state.graph_lanes <= (own != NULL):
+        return False
+    cdef Block* alike = own.zones[LARGE].first[bin_of(size)] if own != NULL else NULL
+    return alike == NULL or alike.size != size
+
+
 cdef inline bint put_in_lane(State* state, Block* block, Timeline* timeline) noexcept nogil:
     cdef Lane* lane = find_lane(state, timeline)
     if lane == NULL:
@@ -33,5 +58,6 @@ cdef inline bint put_in_lane(State* state, Block* block, Timeline* timeline) noe
         if lane == NULL:
             return False
     lane.newest = ticket(timeline)
+    state.freed += block.size
     give(&state.heap, &lane.blocks, block, lane.newest)
     return True

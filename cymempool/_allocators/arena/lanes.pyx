@@ -5,8 +5,9 @@ from libc.stdlib cimport calloc, free, malloc
 
 from cymempool._allocators.arena.heap cimport first_from, is_empty, listed_after, unlist
 from cymempool._base.atomic cimport load
+from cymempool._base.clock cimport now
 from cymempool._base.lock cimport lock, unlock
-from cymempool._base.table cimport table_after, table_insert, table_remove
+from cymempool._base.table cimport Entry, table_after, table_insert, table_remove
 from cymempool._core.siblings cimport GRAPH_HELD, NOTHING, QUEUED_WORK
 from cymempool._driver.timeline cimport GRAPH, has_passed, hold, is_worth_waiting_for, let_go
 
@@ -26,26 +27,28 @@ cdef Lane* add_lane(State* state, Timeline* timeline) noexcept nogil:
         lane.entry.key = <size_t>timeline
         lane.timeline = hold(timeline)
         table_insert(&state.lanes, &lane.entry)
+        state.graph_lanes += timeline.kind == GRAPH
     return lane
 
 
-cdef void reclaim(State* state, Timeline* skipped) noexcept nogil:
-    """Make idle what has finished, in every lane but one (NULL for all). Takes the lock; never waits."""
-    ask_streams(state, skipped)
+cdef void reclaim(State* state) noexcept nogil:
+    """Make idle what has finished, in every lane. Takes the lock; never waits."""
+    ask_streams(state)
     cdef Lane* emptied = NULL
     cdef Lane* following
     lock(&state.lock)
     cdef Lane* lane = lane_after(state, NULL)
     while lane != NULL:
         following = lane_after(state, lane)
-        if lane.timeline != skipped:
-            sweep(state, lane)
-            if is_empty(&lane.blocks):
-                table_remove(&state.lanes, &lane.entry)
-                lane.entry.next = &emptied.entry if emptied != NULL else NULL
-                emptied = lane
+        sweep(state, lane)
+        if is_empty(&lane.blocks):
+            table_remove(&state.lanes, &lane.entry)
+            state.graph_lanes -= lane.timeline.kind == GRAPH
+            lane.entry.next = <Entry*>emptied
+            emptied = lane
         lane = following
     state.last_lane = NULL
+    state.freed = 0
     state.lane_limit = max(<size_t>FEW_LANES, 2 * state.lanes.count)
     unlock(&state.lock)
     while emptied != NULL:
@@ -54,7 +57,24 @@ cdef void reclaim(State* state, Timeline* skipped) noexcept nogil:
         free(lane)
 
 
-cdef void ask_streams(State* state, Timeline* skipped) noexcept nogil:
+cdef void reclaim_for(State* state, Timeline* asking, double patience) noexcept nogil:
+    """Reclaim ahead of a request, again and again for up to `patience` seconds while other streams are busy.
+
+    A stream that is alone in the arena can use all of its lane, so it is spared the driver calls.
+    """
+    cdef double deadline = now() + patience
+    while True:
+        lock(&state.lock)
+        shared = has_other_lanes(state, blocks_of(state, asking))
+        unlock(&state.lock)
+        if not shared:
+            return
+        reclaim(state)
+        if now() >= deadline:
+            return
+
+
+cdef void ask_streams(State* state) noexcept nogil:
     """Bring the lanes' timelines up to date, with the driver calls outside the lock."""
     cdef size_t count = 0
     cdef size_t index
@@ -62,7 +82,7 @@ cdef void ask_streams(State* state, Timeline* skipped) noexcept nogil:
     cdef Question* questions = <Question*>malloc(state.lanes.count * sizeof(Question))
     cdef Lane* lane = lane_after(state, NULL) if questions != NULL else NULL
     while lane != NULL:
-        if lane.timeline != skipped and lane.timeline.kind != GRAPH and not is_empty(&lane.blocks):
+        if lane.timeline.kind != GRAPH and not is_empty(&lane.blocks):
             questions[count] = Question(hold(lane.timeline), lane.newest)
             count += 1
         lane = lane_after(state, lane)

@@ -1,4 +1,4 @@
-"""Lists, at exit, what debug arenas still have allocated."""
+"""Prints what a debug arena still has allocated when it is dropped, or at exit."""
 
 from __future__ import annotations
 
@@ -12,23 +12,20 @@ from cymempool._base.sizes import format_size
 if TYPE_CHECKING:
     from cymempool._allocators.arena.arena import Arena
 
-_watched: weakref.WeakSet[Arena] = weakref.WeakSet()
+watched: weakref.WeakSet[Arena] = weakref.WeakSet()
 
 
-def report_at_exit(arena: Arena) -> None:
-    """Include `arena` in the report, if it is alive then."""
-    _watched.add(arena)
+def report(leaks: list[tuple[int, int, str | None]]) -> None:
+    """Print one line for each call site, the largest first."""
+    by_site: dict[str, list[int]] = {}
+    for _, size, site in leaks:
+        by_site.setdefault(site or "an unknown place", []).append(size)
+    for site, sizes in sorted(by_site.items(), key=lambda item: -sum(item[1])):
+        count = f"{len(sizes)} allocation{'s' * (len(sizes) > 1)}"
+        print(f"cymempool: never freed: {format_size(sum(sizes))} in {count} from {site}", file=sys.stderr)
 
 
 @atexit.register
-def _report() -> None:
-    for arena in list(_watched):
-        by_site: dict[str, list[int]] = {}
-        for _, size, site in arena.leaks():
-            by_site.setdefault(site or "an unknown place", []).append(size)
-        for site, sizes in sorted(by_site.items(), key=lambda item: -sum(item[1])):
-            print(
-                f"cymempool: still allocated at exit: {format_size(sum(sizes))} in {len(sizes)} "
-                f"allocation{'s' * (len(sizes) > 1)} from {site}",
-                file=sys.stderr,
-            )
+def _report_at_exit() -> None:
+    for arena in list(watched):
+        report(arena.leaks())

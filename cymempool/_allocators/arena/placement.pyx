@@ -18,7 +18,8 @@ cdef enum:
 
 cdef inline bint is_backed(Plan* plan, Block* block) noexcept nogil:
     """Whether a block is free for this request, with memory behind it."""
-    return block != NULL and block.owner != NULL and (block.owner == &plan.heap.idle or block.owner == plan.own)
+    cdef FreeSet* owner = block.owner if block != NULL else NULL
+    return owner != NULL and (owner == &plan.heap.idle or owner == plan.own)
 
 
 cdef inline bint is_usable(Plan* plan, Block* block) noexcept nogil:
@@ -112,7 +113,8 @@ cdef void find_place(Plan* plan, Block* hint, bint thorough) noexcept nogil:
 cdef Block* claim(Plan* plan) noexcept nogil:
     """Make the place of a plan that costs nothing into one live block."""
     cdef uintptr_t end = plan.address + plan.size
-    cdef Block* block = carve(plan.heap, plan.first, plan.address, min(end, end_of(plan.first)) - plan.address)
+    cdef Block* block = plan.first
+    block = carve(plan.heap, block, plan.address, min(end, end_of(block)) - plan.address)
     while end_of(block) < end:
         carve(plan.heap, block.after, end_of(block), min(end, end_of(block.after)) - end_of(block))
         absorb_next(plan.heap, block)

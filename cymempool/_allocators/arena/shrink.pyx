@@ -112,7 +112,7 @@ cdef Status give_back_slab(State* state, Block* block) noexcept nogil:
 
 cdef Status shrink_to(State* state, size_t size, bint may_go_below) noexcept nogil:
     """Give back what is idle beyond `size` reserved bytes. Pages are whole, so it may miss either way."""
-    reclaim(state, NULL)
+    reclaim(state)
     lock(&state.lock)
     cdef size_t excess = state.reserved - min(<size_t>state.reserved, size)
     cdef Block* picked = pick_idle(state, Quota(excess, SIZE_MAX if may_go_below else excess, 0, 0))

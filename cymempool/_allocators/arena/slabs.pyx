@@ -22,21 +22,19 @@ cdef enum:
 
 cdef size_t slab_size(State* state, size_t needed, size_t room) noexcept nogil:
     """Blocks merge only within a slab, so slabs get larger than one request as the arena does."""
-    cdef size_t shared = min(min(<size_t>state.reserved // GROWTH_FRACTION, room), <size_t>LARGEST_SHARED_SLAB)
+    cdef size_t shared = min(<size_t>state.reserved // GROWTH_FRACTION, room, <size_t>LARGEST_SHARED_SLAB)
     return max(needed, round_down(shared, GRANULE))
 
 
-cdef Status take_slab(State* state, Request* asking, size_t size, bint may_wait, Allocation** slab) noexcept nogil:
+cdef Status take_slab(State* state, Request request, size_t size, Allocation** slab) noexcept nogil:
     """Outside the lock, as the upstream may run Python."""
     slab[0] = <Allocation*>malloc(sizeof(Allocation))
     if slab[0] == NULL:
         return NO_RECORDS
-    cdef Request request = asking[0]
     request.size = size
     request.alignment = UNIT
     request.timeline = &immediate
     request.owner = OWNER_SLAB
-    request.may_wait = may_wait and asking.may_wait
     cdef Status status = take(<AllocatorCore>state.upstream, request, slab[0])
     if status != OK:
         free(slab[0])

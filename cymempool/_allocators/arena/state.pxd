@@ -30,7 +30,9 @@ cdef struct State:
     Lock lock           # of the rest; the Python object uses it as its own
     Lane* last_lane     # the one used last, or NULL
     Table lanes
+    size_t graph_lanes  # of those; reclaiming gets nothing from them while their graphs live
     size_t lane_limit   # with this many, a new stream first has the finished ones cleared away
+    size_t freed        # bytes put in lanes since they were last reclaimed
     Table slabs
     size_t limit
     size_t headroom

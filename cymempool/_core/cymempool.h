@@ -1,1 +1,0 @@
-#include "cymempool/include/cymempool.h"
