@@ -1,0 +1,1 @@
+"""A seeded stress program: `python -m tests.stress --help`."""

@@ -1,0 +1,76 @@
+"""Small things that tests of allocators share."""
+
+import contextlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import cymempool as cm
+from tests.support import driver
+
+KiB = 1 << 10
+MiB = 1 << 20
+GiB = 1 << 30
+
+
+def fill(buffer, byte, stream=None):
+    driver.fill(buffer.ptr, buffer.size, byte, stream or buffer.stream, max(buffer.device, 0))
+
+
+def contents(buffer, stream=None):
+    """The distinct byte values in a buffer, in stream order."""
+    data = driver.read(buffer.ptr, buffer.size, stream or buffer.stream, max(buffer.device, 0))
+    return {data[0]} if data == data[:1] * len(data) else set(data)
+
+
+def overlap(first, second, size):
+    return abs(first - second) < size
+
+
+def on_new_thread(function):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+def eventually(condition, seconds=5):
+    """Whether `condition()` comes true: for what the driver reports from a thread of its own."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
+    return True
+
+
+def reserved_after_trim(allocator):
+    allocator.trim_to(0)
+    return allocator.stats().reserved
+
+
+@contextlib.contextmanager
+def foreign_stream(blocking=False):
+    handle = driver.create_stream(blocking=blocking)
+    try:
+        yield cm.Stream.from_handle(handle)
+    finally:
+        driver.destroy_stream(handle)
+
+
+@contextlib.contextmanager
+def running(function, threads=1):
+    """Call `function` over and over on other threads while the block runs, and raise what they raised."""
+    stop = threading.Event()
+
+    def loop():
+        function()
+        while not stop.is_set():
+            function()
+
+    with ThreadPoolExecutor(threads) as pool:
+        loops = [pool.submit(loop) for _ in range(threads)]
+        try:
+            yield
+        finally:
+            stop.set()
+        for finished in loops:
+            finished.result()

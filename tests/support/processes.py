@@ -1,0 +1,36 @@
+"""Runs Python in another process, for what only a fresh interpreter shows."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def start_python(source, *, env=None):
+    prelude = "import cymempool as cm\nfrom tests.support import driver\n"
+    return subprocess.Popen(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", prelude + textwrap.dedent(source)],
+        cwd=ROOT,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, *, quiet=True):
+    """Return stdout and stderr of a process that must succeed and, if `quiet`, print no error."""
+    try:
+        output, errors = process.communicate(timeout=100)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    assert not (quiet and errors), errors
+    return output, errors
+
+
+def run_python(source, *, env=None):
+    """Run `source`, with `cm` and `driver` imported, and return what it prints."""
+    return finish(start_python(source, env=env))[0]
