@@ -8,6 +8,7 @@ import pytest
 import cymempool as cm
 from tests.simdriver import control
 from tests.support import driver
+from tests.support.fixtures import allocator, any_stream, device_allocator  # noqa: F401
 
 
 def pytest_runtest_setup(item):
@@ -37,17 +38,17 @@ def fallback_allocators():
 def holdings():
     """What is alive once all queued work and deferred frees are done."""
     gc.collect()
-    for allocator in fallback_allocators()[1:]:
-        with driver.context(allocator.device):
+    for fallback in fallback_allocators()[1:]:
+        with driver.context(fallback.device):
             driver.call("cuCtxSynchronize")
     if control.active():
         control.settle()
-    for allocator in fallback_allocators():
-        allocator.trim_to(0)
+    for fallback in fallback_allocators():
+        fallback.trim_to(0)
     gc.collect()
     found = {
         "allocators": sum(isinstance(thing, cm.Allocator) for thing in gc.get_objects()),
-        "allocations with no pool": sum(allocator.stats().live_count for allocator in fallback_allocators()),
+        "allocations with no pool": sum(fallback.stats().live_count for fallback in fallback_allocators()),
     }
     return found | control.live() if control.active() else found
 
@@ -61,8 +62,8 @@ def leak_check(request):
     if control.active():
         control.clear_faults()
         control.clear_attributes()
-    for allocator in fallback_allocators():
-        cm.clear_device_pool(allocator.device)
+    for fallback in fallback_allocators():
+        cm.clear_device_pool(fallback.device)
     request.node.funcargs.clear()  # pytest would keep the fixtures' values until after this
     after = holdings()
     # The legacy default streams never die, so neither do their few events.

@@ -1,0 +1,175 @@
+"""What the arena adds to allocation in a capture: reuse within it, and getting the memory back."""
+
+import pytest
+
+import cymempool as cm
+from tests.simdriver import control
+from tests.support import driver
+from tests.support.memory import MiB, contents, eventually, fill, foreign_stream, reserved_after_trim
+
+pytestmark = pytest.mark.gpu
+SIZE = 4 * MiB
+
+
+@pytest.fixture(params=["own", "foreign"])
+def stream(request):
+    with foreign_stream() as foreign:
+        yield cm.Stream(0) if request.param == "own" else foreign
+
+
+def test_a_capture_reuses_its_temporaries_on_the_same_stream_only(stream):
+    arena, side = cm.Arena(0), cm.Stream(0)
+    with driver.Capture(stream) as graph:
+        side.wait(stream)
+        addresses = {arena.allocate(SIZE, stream).ptr for _ in range(10)}
+        on_the_side = arena.allocate(SIZE, side).ptr
+        stream.wait(side)
+
+    assert len(addresses) == 1
+    assert on_the_side not in addresses
+    assert arena.stats().peak_reserved == 2 * SIZE
+    graph.destroy()
+
+
+@pytest.mark.parametrize("way", ["record_stream", "close"])
+def test_a_block_that_another_stream_of_the_capture_used_is_not_reused(stream, way):
+    arena, side = cm.Arena(0), cm.Stream(0)
+    result = arena.allocate(SIZE, cm.SYNC)
+    with driver.Capture(stream) as graph:
+        source = arena.allocate(SIZE, stream)
+        fill(source, 1)
+        side.wait(stream)
+        driver.copy(result.ptr, source.ptr, SIZE, side)
+        ptr = source.ptr
+        source.record_stream(side) if way == "record_stream" else source.close(side)
+        del source
+        with arena.allocate(SIZE, stream) as later:
+            assert later.ptr != ptr
+            fill(later, 2)
+        stream.wait(side)
+    graph.launch()
+    assert contents(result, stream) == {1}
+
+    graph.destroy()
+    assert eventually(lambda: reserved_after_trim(arena) == SIZE)
+
+
+@pytest.mark.parametrize("freed_inside", [False, True])
+@pytest.mark.parametrize("first", ["destroy_graph", "destroy_executable"])
+def test_memory_comes_back_once_the_graph_and_its_executable_are_both_gone(stream, first, freed_inside):
+    arena = cm.Arena(0)
+    with driver.Capture(stream) as graph:
+        buffer = arena.allocate(SIZE, stream)
+        fill(buffer, 1)
+        if freed_inside:
+            buffer.close()
+    buffer.close()
+    getattr(graph, first)()
+    assert not eventually(lambda: reserved_after_trim(arena) == 0, seconds=0.05)
+
+    graph.destroy()
+    assert eventually(lambda: reserved_after_trim(arena) == 0)
+
+
+def test_memory_outlasts_a_launch_that_outlasts_its_graph(stream):
+    arena = cm.Arena(0)
+    with driver.Capture(stream) as graph, arena.allocate(SIZE, stream) as temporary:
+        fill(temporary, 1)
+    graph.launch()  # the first launch uploads the graph, which can wait for the stream
+    with driver.Gate(stream):
+        graph.launch()
+        graph.destroy()
+        assert not eventually(lambda: reserved_after_trim(arena) == 0, seconds=0.05)
+
+    assert eventually(lambda: reserved_after_trim(arena) == 0)
+
+
+def test_a_live_buffer_outlasts_its_graph(stream):
+    arena = cm.Arena(0)
+    with driver.Capture(stream) as graph:
+        output = arena.allocate(SIZE, stream)
+        fill(output, 6)
+    graph.launch()
+    graph.destroy()
+    stream.synchronize()
+
+    assert (reserved_after_trim(arena), contents(output)) == (SIZE, {6})
+    output.close()
+    assert eventually(lambda: reserved_after_trim(arena) == 0)
+
+
+def test_graph_after_graph_fits_in_the_room_for_one(stream):
+    arena = cm.Arena(0, limit=SIZE)
+    for _ in range(20):
+        with driver.Capture(stream) as graph, arena.allocate(SIZE, stream) as temporary:
+            fill(temporary, 1)
+        graph.destroy()
+
+    assert arena.stats().total_count == 20
+
+
+def test_a_capture_takes_no_block_that_earlier_work_still_uses(stream):
+    """The graph may be launched on another stream, with no order against that work."""
+    arena = cm.Arena(0)
+    with driver.Gate(stream):
+        ptr = arena.allocate(SIZE, stream).ptr
+        with driver.Capture(stream) as graph:
+            assert arena.allocate(SIZE, stream).ptr != ptr
+    graph.destroy()
+
+
+def test_a_capture_can_have_what_was_freed_before_a_synchronize(stream):
+    arena = cm.Arena(0, limit=SIZE)
+    ptr = arena.allocate(SIZE, stream).ptr
+    stream.synchronize()
+    with driver.Capture(stream) as graph:
+        assert arena.allocate(SIZE, stream).ptr == ptr
+    graph.destroy()
+
+
+def test_a_block_freed_during_a_capture_comes_back_when_its_stream_is_next_used(stream):
+    arena = cm.Arena(0)
+    earlier = arena.allocate(SIZE, stream)
+    with driver.Capture(stream) as graph:
+        earlier.close()
+        assert reserved_after_trim(arena) == SIZE
+    graph.destroy()
+    arena.allocate(1, stream).close()
+
+    assert reserved_after_trim(arena) == 0
+
+
+def test_running_out_inside_a_capture_runs_no_python_and_spares_the_capture(stream):
+    asked = []
+    arena = cm.Arena(0, limit=SIZE, on_out_of_memory=asked.append)
+    with driver.Capture(stream) as graph, arena.allocate(SIZE, stream), pytest.raises(cm.OutOfMemoryError):
+        arena.allocate(SIZE, stream)
+
+    assert asked == []
+    assert graph.executable
+    graph.destroy()
+
+
+def test_an_arena_that_is_dropped_leaves_a_graph_its_memory(stream):
+    with driver.Capture(stream) as graph, cm.Arena(0).allocate(SIZE, stream) as temporary:
+        fill(temporary, 8)
+        ptr = temporary.ptr
+    del temporary
+    graph.launch()
+    assert driver.read(ptr, 4, stream) == bytes([8] * 4)
+
+    graph.destroy()
+    assert eventually(lambda: cm.Arena(cm.HOST).trim_to(0) or not driver.is_mapped(ptr))
+
+
+@pytest.mark.simulated
+def test_a_capture_that_begins_just_as_its_stream_is_fenced_survives():
+    arena, stream = cm.Arena(0), cm.Stream(0)
+    arena.allocate(SIZE, stream).close()
+    graph = driver.Capture(stream.handle, "relaxed")
+    control.before("cuEventRecord", graph.__enter__)
+
+    assert reserved_after_trim(arena) == SIZE
+    graph.__exit__(None)
+    graph.destroy()
+    assert reserved_after_trim(arena) == 0
