@@ -38,6 +38,7 @@ def recording_costs(allocator: cm.Allocator, log: Path) -> dict[str, float]:
     for _ in range(REPEATS):
         off.append(churn(allocator, 2 * PAIRS, live=1))
         for costs, stacks in ((plain, False), (with_stacks, True)):
+            log.unlink(missing_ok=True)
             with cm.record_trace(log, stacks=stacks):
                 costs.append(churn(allocator, 2 * PAIRS, live=1) - off[-1])
     return {

@@ -3,7 +3,6 @@
 cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport strcpy
-from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 from cymempool._base.atomic cimport fetch_add, load, store
 from cymempool._base.lock cimport Lock, guard_across_fork, lock, unlock
@@ -11,10 +10,11 @@ from cymempool._core.contract cimport AllocatorCore
 from cymempool._core.observer cimport ALLOCATED, FREEING, Action, set_observer
 from cymempool._driver cimport cuda
 from cymempool._driver.device cimport HOST, MAX_DEVICES
-from cymempool._trace cimport writer
+from cymempool._trace cimport backlog
+from cymempool._trace.backlog cimport Backlog
 from cymempool._trace.events cimport ALLOCATE, FAILURE, FREE
 from cymempool._trace.sites cimport current_site
-from cymempool._trace.writer cimport MAX_TEXT, Row, Writer
+from cymempool._trace.writer cimport MAX_TEXT, Row, text_cell
 
 from cymempool._base.sizes import host_memory
 from cymempool._core.observer import OWNERS
@@ -26,13 +26,6 @@ cdef extern from "Python.h" nogil:
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void*, void*, void (*)() noexcept nogil)
 
-cdef extern from "<semaphore.h>" nogil:
-    ctypedef struct sem_t:
-        pass
-    int sem_init(sem_t* semaphore, int shared, unsigned value)
-    int sem_post(sem_t* semaphore)
-    int sem_timedwait(sem_t* semaphore, const timespec* deadline)
-
 cdef extern from "<sys/syscall.h>" nogil:
     """
     static __thread long cym_thread_id;
@@ -42,7 +35,6 @@ cdef extern from "<sys/syscall.h>" nogil:
     long syscall(long number)
 
 cdef enum:
-    FLUSH_NANOSECONDS = 50000000
     MAX_OWNERS = 256
     MAX_CACHED_SITES = 8192
 
@@ -50,15 +42,15 @@ cdef struct Log:
     Log* next
     void* allocator  # the only one to record, or NULL for all
     bint stacks
-    Writer writer
+    Backlog backlog
 
-cdef Lock logs_lock  # of the list and of every writer in it
+cdef Lock logs_lock  # of the list and its backlogs. A write in progress finishes without it.
 cdef Log* logs
 cdef uint64_t logs_with_stacks
 cdef uint64_t capacities[MAX_DEVICES]
 cdef uint64_t host_capacity = host_memory()
 cdef const char* libraries[MAX_OWNERS]
-cdef list library_cells = [writer.text_cell(name) for name in OWNERS]
+cdef list library_cells = [text_cell(name) for name in OWNERS]
 cdef dict site_cells = {}
 cdef const char* NO_SITE = ""
 
@@ -69,14 +61,13 @@ cdef class Recorder:
 
     cdef Log log
     cdef AllocatorCore allocator
-    cdef sem_t stopped
+    cdef uint64_t stopped
 
     def __init__(self, int descriptor, AllocatorCore allocator, bint stacks):
         self.allocator = allocator
         self.log.allocator = NULL if allocator is None else <void*>allocator
         self.log.stacks = stacks
-        sem_init(&self.stopped, False, 0)
-        writer.start(&self.log.writer, descriptor)
+        backlog.start(&self.log.backlog, descriptor)
 
     def start(self):
         global logs
@@ -99,27 +90,24 @@ cdef class Recorder:
         if logs == NULL:
             set_observer(NULL)
         unlock(&logs_lock)
-        sem_post(&self.stopped)
+        store(&self.stopped, True)
+        backlog.wake(&self.log.backlog)
 
     def flush_until_stopped(self):
         """Keep the file up to date, and return 0 once stopped, or the errno as soon as a write fails.
 
         It needs no GIL meanwhile, so the log of a job that hangs is complete when that job is killed.
         """
-        cdef timespec deadline
         cdef bint stopped = False
         cdef int error = 0
         with nogil:
             while not stopped and not error:
-                clock_gettime(CLOCK_REALTIME, &deadline)
-                deadline.tv_nsec += FLUSH_NANOSECONDS
-                deadline.tv_sec += deadline.tv_nsec // 1000000000
-                deadline.tv_nsec %= 1000000000
-                stopped = sem_timedwait(&self.stopped, &deadline) == 0
-                lock(&logs_lock)
-                writer.flush(&self.log.writer)
-                error = self.log.writer.error
-                unlock(&logs_lock)
+                if not backlog.wait_for_wake(&self.log.backlog) or load(&self.stopped):
+                    stopped = load(&self.stopped)
+                    lock(&logs_lock)
+                    backlog.hand_over(&self.log.backlog)
+                    unlock(&logs_lock)
+                error = backlog.write_out(&self.log.backlog)
         return error
 
 
@@ -151,9 +139,10 @@ cdef void on_event(
     while log != NULL:
         if log.allocator == NULL or log.allocator == <void*>allocator:
             row.site = <const char*>site if log.stacks else NO_SITE
-            writer.append(&log.writer, &row)
+            backlog.push(&log.backlog, &row)
             if row.kind == FAILURE:  # The job may be about to die.
-                writer.flush(&log.writer)
+                backlog.hand_over(&log.backlog)
+                backlog.write_out(&log.backlog)
         log = log.next
     unlock(&logs_lock)
 
@@ -164,7 +153,7 @@ cdef void copy_site(char* cell) noexcept with gil:
     if encoded is None:
         if len(site_cells) >= MAX_CACHED_SITES:
             site_cells.clear()
-        encoded = site_cells[site] = writer.text_cell(site)
+        encoded = site_cells[site] = text_cell(site)
     strcpy(cell, encoded)
 
 

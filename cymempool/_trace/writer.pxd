@@ -9,6 +9,7 @@ cdef enum:
 cdef struct Row:
     int kind
     int device
+    int64_t time  # from `monotonic`
     uint64_t thread
     uint64_t pointer
     uint64_t size
@@ -34,3 +35,4 @@ cdef start(Writer* writer, int descriptor)
 cdef void append(Writer* writer, const Row* row) noexcept nogil
 cdef void flush(Writer* writer) noexcept nogil
 cdef bytes text_cell(str text)
+cdef int64_t monotonic() noexcept nogil

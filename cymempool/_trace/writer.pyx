@@ -32,7 +32,7 @@ cdef start(Writer* writer, int descriptor):
 cdef void append(Writer* writer, const Row* row) noexcept nogil:
     cdef char* end = writer.buffer + writer.pending
     end = separate(put_decimal(end, row.thread))
-    end = separate(put_time(end, monotonic() + writer.clock_offset))
+    end = separate(put_time(end, row.time + writer.clock_offset))
     if row.kind == ALLOCATE:
         end = put_text(end, "allocate,")
     elif row.kind == FREE:
@@ -82,7 +82,7 @@ cdef bytes text_cell(str text):
     return text.encode()
 
 
-cdef inline int64_t monotonic() noexcept nogil:
+cdef int64_t monotonic() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return <int64_t>now.tv_sec * SECOND + now.tv_nsec // 1000

@@ -157,6 +157,15 @@ def test_a_site_is_the_programs_own_line_as_text(path, arena, filename, site):
     assert rows(path)[0]["Site"].startswith(site)
 
 
+def test_a_slow_disk_loses_no_event(tmp_path, path, arena):
+    os.mkfifo(tmp_path / "slow")
+    script = 'exec < "$0"; sleep 0.3; cat > "$1"'
+    with subprocess.Popen(["sh", "-c", script, tmp_path / "slow", path]), cm.record_trace(tmp_path / "slow"):
+        for size in range(1, 20_001):
+            arena.allocate(size).close()
+    assert read(path).events["size"].tolist() == [size for size in range(1, 20_001) for _ in range(2)]
+
+
 def test_a_job_killed_while_it_hangs_with_the_gil_leaves_every_event(path):
     body = """
         import ctypes
