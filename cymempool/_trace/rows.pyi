@@ -1,6 +1,9 @@
 from collections.abc import Iterator
 from typing import final
 
+from cymempool._base.constants import HOST as HOST
+from cymempool._trace.columns import FORMAT_COLUMN as FORMAT_COLUMN
+from cymempool._trace.columns import FORMAT_VERSION as FORMAT_VERSION
 from cymempool._trace.events import Builder
 
 @final
