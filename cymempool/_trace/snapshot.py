@@ -1,6 +1,5 @@
 """Reads the memory snapshots of `torch.cuda.memory._dump_snapshot`."""
 
-import functools
 import io
 import pickle
 import reprlib
@@ -144,7 +143,6 @@ def _origin(record: _Record) -> tuple[str, str]:
     return library, format_site(frame["filename"], _field(frame, "line", int), _field(frame, "name", str))
 
 
-@functools.lru_cache(maxsize=4096)
 def _rank(filename: object) -> int:
     """How well a frame in this file serves as a call site: 0 for C++, 1 for a package, 2 for the program."""
     if not isinstance(filename, str):
