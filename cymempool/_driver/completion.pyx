@@ -11,6 +11,7 @@ from cymempool._base.atomic cimport exchange, load, replace
 from cymempool._base.status cimport OK, Status
 from cymempool._driver cimport cuda
 from cymempool._driver.device cimport HOST, Scope, enter_device, leave_device
+from cymempool._driver.event cimport Event
 from cymempool._driver.failure cimport check
 from cymempool._driver.stream cimport Stream
 
@@ -34,6 +35,14 @@ cdef sem_t any_posted
 sem_init(&any_posted, 0, 0)
 
 
+cdef Notice* new_notice(uint64_t token) except NULL:
+    cdef Notice* notice = <Notice*>malloc(sizeof(Notice))
+    if notice == NULL:
+        raise MemoryError()
+    notice.token = token
+    return notice
+
+
 cdef void post(cuda.CUstream stream, cuda.CUresult result, void* data) noexcept nogil:
     cdef Notice* notice = <Notice*>data
     cdef uint64_t top
@@ -47,28 +56,60 @@ cdef void post(cuda.CUstream stream, cuda.CUresult result, void* data) noexcept 
         sem_post(&any_posted)
 
 
-def notify(Stream stream not None, uint64_t token) -> bool:
-    """Have `collect` report `token` after the stream's work so far. False if that is already done."""
+def is_idle(Stream stream not None) -> bool:
+    """Whether the stream's work so far has finished."""
     if stream.timeline.device == HOST:
-        return False
+        return True
     cdef Scope scope
-    cdef Notice* notice = <Notice*>malloc(sizeof(Notice))
-    if notice == NULL:
-        raise MemoryError()
-    notice.token = token
-    cdef bint queued = False
+    cdef Status status
+    check(enter_device(stream.timeline.device, &scope))
+    with nogil:
+        status = cuda.cuStreamQuery(stream.timeline.handle)
+    leave_device(&scope)
+    if cuda.result_of(status) != cuda.CUDA_ERROR_NOT_READY:
+        check(status)
+    return status == OK
+
+
+def notify(Stream stream not None, uint64_t token, Event after=None):
+    """Have `collect` report `token` once the stream's work so far, and the event, have finished."""
+    cdef Scope scope
+    cdef cuda.CUevent event = NULL if after is None else after._handle
+    cdef Notice* notice = new_notice(token)
     cdef Status status = enter_device(stream.timeline.device, &scope)
     if status == OK:
         with nogil:
-            status = cuda.cuStreamQuery(stream.timeline.handle)
-            if cuda.result_of(status) == cuda.CUDA_ERROR_NOT_READY:
+            if event != NULL:
+                status = cuda.cuStreamWaitEvent(stream.timeline.handle, event, 0)
+            if status == OK:
                 status = cuda.cuStreamAddCallback(stream.timeline.handle, post, notice, 0)
-                queued = status == OK
         leave_device(&scope)
-    if not queued:
+    if status != OK:
         free(notice)
     check(status)
-    return queued
+
+
+def notify_now(uint64_t token):
+    """Have `collect` report `token`."""
+    post(NULL, cuda.CUDA_SUCCESS, new_notice(token))
+
+
+def mark(Stream stream not None) -> Event:
+    """`Stream.record` for a stream whose queue may be full, which blocks: it does not hold the GIL."""
+    cdef Event event = Event.__new__(Event)
+    cdef cuda.CUevent handle = NULL
+    cdef Scope scope
+    cdef Status status
+    event._device = stream.timeline.device
+    check(enter_device(event._device, &scope))
+    with nogil:
+        status = cuda.cuEventCreate(&handle, cuda.CU_EVENT_DISABLE_TIMING)
+        if status == OK:
+            event._handle = handle
+            status = cuda.cuEventRecord(handle, stream.timeline.handle)
+    leave_device(&scope)
+    check(status)
+    return event
 
 
 def collect() -> list:

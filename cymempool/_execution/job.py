@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cymempool._base.errors import Error
+from cymempool._driver.stream import Stream
 from cymempool._execution.run import Run, Steps
-from cymempool._execution.watcher import block_on, new_signal, signal_when_done
+from cymempool._execution.watcher import block_on, congestion, new_signal, signal_when_done
 
 if TYPE_CHECKING:
+    import asyncio
     from types import TracebackType
 
     from cymempool._execution.op import DeviceOp
@@ -29,6 +33,7 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
+_turnstiles: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 def refuse_inside_op(route: str) -> None:
@@ -117,6 +122,22 @@ def suspend_until(future: Future[Any]) -> Generator[Any, None, None]:
         except Exception:
             if not future.done():
                 raise
+
+
+def wait_for_room(stream: Stream) -> Generator[Any, None, None]:
+    """Suspend the running task until the driver will take more work on the stream without blocking."""
+    if _turnstiles or congestion(stream):
+        yield from _take_turn(stream).__await__()
+
+
+async def _take_turn(stream: Stream) -> None:
+    """First come, first served, so that a stream keeps the order of its awaits."""
+    import asyncio
+
+    async with _turnstiles.setdefault((asyncio.get_running_loop(), stream), asyncio.Lock()):
+        while (signal := congestion(stream)) is not None:
+            with contextlib.suppress(Error):  # a device error will reach this op by itself
+                await asyncio.wrap_future(signal)
 
 
 def _evaluate(op: DeviceOp[Any], run: Run) -> Steps[Any]:

@@ -11,7 +11,7 @@ from cymempool._driver.stream import Stream
 from cymempool._driver.transfer import is_capturing
 from cymempool._execution.context import ExecutionContext
 from cymempool._execution.future import DeviceFuture, submit
-from cymempool._execution.job import Job, MisuseError, refuse_inside_op, suspend_until
+from cymempool._execution.job import Job, MisuseError, refuse_inside_op, suspend_until, wait_for_room
 from cymempool._execution.policy import Policy, check_op_stream, check_policy, default_policy
 from cymempool._execution.run import Run, Steps
 from cymempool._execution.shared import Shared
@@ -193,6 +193,7 @@ def _spent() -> MisuseError:
 
 def _await(job: Job[U]) -> Generator[Any, None, U]:
     run, outcome = job.run, job.outcome
+    yield from wait_for_room(run.stream)
     try:
         try:
             yield from job.submit_awaiting()

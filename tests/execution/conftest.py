@@ -1,20 +1,26 @@
 import gc
+import time
 
 import pytest
 
 import cymempool as cm
 from cymempool._execution import memory, watcher
+from tests.execution.routes import wait_until
+from tests.simdriver import control
 from tests.support import driver
 
 
 @pytest.fixture(autouse=True)
-def forget_defaults(leak_check):
+def forget_defaults(leak_check, request):
     """Drop the streams and the pinned pool that ops make at first use, before the leak check."""
     yield
     driver.open_all_gates()
     while waiting := watcher.pending():
         waiting[0][0].exception(timeout=10)
+    wait_until(lambda: not watcher._handlers)
     gc.collect()
+    if "graph" in request.node.nodeid and driver.available() and not control.active():
+        time.sleep(0.03)  # the real driver reports a destroyed graph a moment late
     cm.set_default_policy(None)
     memory.staging_pool.cache_clear()
 

@@ -75,17 +75,39 @@ def test_awaiting_does_not_poll_the_driver(lane):
     asyncio.run(main())
 
 
-def test_many_awaits_share_one_thread(lane):
+def test_more_awaits_than_the_driver_can_queue_share_one_thread_and_keep_their_order(lane):
+    submitted = []
+
+    def numbered(number):
+        return ops.full(1, number, "int32").inspect(lambda _: submitted.append(number))
+
     async def main():
         before = threading.active_count()
         with held(lane) as gate:
-            tasks = [asyncio.create_task(awaited(ops.full(1, number, "int32"))) for number in range(200)]
+            tasks = [asyncio.create_task(awaited(numbered(number))) for number in range(2000)]
             await asyncio.sleep(0)
             assert not gate.is_open
             assert threading.active_count() <= before + 1
+            assert len(submitted) < 200
+            tasks.pop(500).cancel()
         return await asyncio.gather(*tasks)
 
-    assert [int(tensor.to_host()[0]) for tensor in asyncio.run(main())] == list(range(200))
+    expected = [number for number in range(2000) if number != 500]
+    assert [int(tensor.to_host()[0]) for tensor in asyncio.run(main())] == submitted == expected
+
+
+def test_each_of_many_futures_finishes_with_its_own_work(lane):
+    with held(lane) as first:
+        early = [ops.ones(4).schedule() for _ in range(100)]
+        with held(lane) as second:
+            late = [ops.ones(4).schedule() for _ in range(100)]
+            assert not first.is_open
+            assert not any(future.done() for future in early)
+            first.open()
+            assert all(future.result().shape == (4,) for future in early)
+            assert not second.is_open
+            assert not any(future.done() for future in late)
+    assert late[-1].result().to_host().sum() == 4
 
 
 @pytest.mark.parametrize("how", ["dropped", "cancelled", "loop closed"])
@@ -188,7 +210,7 @@ if not control.active():
 
 async def main():
     gate = driver.Gate(stream).open_after(0.2)
-    futures = [ops.with_context(fault).schedule(), ops.value(1).schedule()]
+    futures = [ops.with_context(fault).schedule(), *(ops.value(1).schedule() for _ in range(9))]
     for error in await asyncio.gather(*futures, return_exceptions=True):
         print(type(error).__name__, error.code)
 asyncio.run(main())
@@ -218,7 +240,7 @@ print("bye")
 
 @pytest.mark.parametrize(
     ("script", "expected"),
-    [(DEVICE_ERROR, "CudaError 700\n" * 2), (FORK, "True\n4.0\n"), (EXIT_IN_FLIGHT, "bye\n")],
+    [(DEVICE_ERROR, "CudaError 700\n" * 10), (FORK, "True\n4.0\n"), (EXIT_IN_FLIGHT, "bye\n")],
     ids=["device error", "fork", "exit in flight"],
 )
 def test_in_a_process_of_its_own(script, expected):
