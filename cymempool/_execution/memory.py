@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
 import weakref
@@ -20,6 +19,7 @@ from cymempool._execution.run import Run, Steps, outcome_of
 # A thread for each pool that has run short, so that one pool's wait does not hold up another's.
 _waiting_rooms: weakref.WeakKeyDictionary[Allocator, futures.ThreadPoolExecutor] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_waiting_rooms.clear)
+_staging: list[Arena] = []
 _THREAD_NAME = "cymempool-memory"
 _LARGEST_CACHED = 64 << 20  # a larger copy gets an arena of its own, so that its pages do not stay locked
 
@@ -37,10 +37,11 @@ def allocate_pinned(run: Run, size: int) -> Steps[Buffer]:
     return _allocate_from(pool, run, size)
 
 
-@functools.cache
 def staging_pool() -> Arena:
     """What serves when the host has no pinned pool."""
-    return Arena(HOST, pinned=True)
+    if not _staging:
+        _staging.append(Arena(HOST, pinned=True))
+    return _staging[0]
 
 
 def _allocate_from(allocator: Allocator, run: Run, size: int) -> Steps[Buffer]:

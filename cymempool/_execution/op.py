@@ -181,7 +181,7 @@ def check_op(op: DeviceOp[U], role: str, advice: str = "") -> DeviceOp[U]:
     return op
 
 
-def check_callable(fn: object) -> None:
+def check_callable(fn: Callable[..., object]) -> None:
     """Raise now for what would otherwise fail only when the op runs."""
     if not callable(fn):
         raise TypeError(f"expected a function, not {type(fn).__name__}")

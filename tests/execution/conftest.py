@@ -22,7 +22,7 @@ def forget_defaults(leak_check, request):
     if "graph" in request.node.nodeid and driver.available() and not control.active():
         time.sleep(0.03)  # the real driver reports a destroyed graph a moment late
     cm.set_default_policy(None)
-    memory.staging_pool.cache_clear()
+    memory._staging.clear()
 
 
 @pytest.fixture(params=[pytest.param(cm.HOST, id="host"), pytest.param(0, id="gpu", marks=pytest.mark.gpu)])
