@@ -47,7 +47,7 @@ def holdings():
         fallback.trim_to(0)
     gc.collect()
     found = {
-        "allocators": sum(isinstance(thing, cm.Allocator) for thing in gc.get_objects()),
+        "allocators": sum(issubclass(type(thing), cm.Allocator) for thing in gc.get_objects()),
         "allocations with no pool": sum(fallback.stats().live_count for fallback in fallback_allocators()),
     }
     return found | control.live() if control.active() else found

@@ -81,7 +81,7 @@ def unsafe_action(name, make):
     return lambda: outcome(name, *arguments)
 
 
-UNSAFE = """cuMemAllocFromPoolAsync cuMemFreeAsync cuMemAlloc cuMemHostAlloc cuMemUnmap cuEventQuery
+UNSAFE = """cuMemAllocFromPoolAsync cuMemFreeAsync cuMemAlloc cuMemHostAlloc cuEventQuery
     cuEventSynchronize cuStreamQuery cuStreamSynchronize cuMemPoolCreate cuMemPoolTrimTo cuMemPoolGetAttribute
     cuMemPoolSetAttribute""".split()
 REFUSED = ("STREAM_CAPTURE_UNSUPPORTED", "INVALIDATED")
@@ -97,6 +97,10 @@ def test_an_unsafe_call_invalidates_a_global_capture(make, stream, name):
 def test_an_unsafe_call_is_harmless_in_relaxed_mode(make, stream, name):
     action = driver.capture_mode("relaxed")(unsafe_action(name, make))
     assert during(make.capture(stream), action) == HARMLESS
+
+
+def test_unmapping_is_harmless_in_any_mode(make, stream):
+    assert during(make.capture(stream), unsafe_action("cuMemUnmap", make)) == HARMLESS
 
 
 @pytest.mark.parametrize("thread_mode", driver.CAPTURE_MODES)
@@ -119,7 +123,7 @@ def test_modes_decide_whose_calls_are_unsafe(make, stream, same_thread, capture_
         ("cuStreamQuery", [], REFUSED),
         ("cuStreamSynchronize", [], REFUSED),
         ("cuStreamGetCtx", [unused()], HARMLESS),
-        ("cuStreamGetFlags", [unused()], HARMLESS),
+        ("cuStreamGetFlags", [unused()], REFUSED),
         ("cuStreamBeginCapture", [0], ("ILLEGAL_STATE", "SUCCESS")),
     ],
 )

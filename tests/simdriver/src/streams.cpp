@@ -147,7 +147,7 @@ API cuStreamGetFlags(CUstream handle, unsigned* flags) {
   ENTER();
   REQUIRE(flags);
   Ref<Stream> stream;
-  TRY(find_stream(handle, stream));
+  TRY(use_uncaptured(handle, stream));
   *flags = stream->flags;
   return CUDA_SUCCESS;
 }

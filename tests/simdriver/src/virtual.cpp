@@ -215,7 +215,6 @@ API cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAlloca
 
 API cuMemUnmap(CUdeviceptr pointer, size_t size) {
   ENTER();
-  TRY(refuse_if_unsafe());
   std::vector<Ref<Region>> mappings;
   TRY(whole_mappings(pointer, size, mappings));
   for (const auto& mapping : mappings) {
