@@ -212,8 +212,10 @@ async def main():
     gate = driver.Gate(stream).open_after(0.2)
     futures = [ops.with_context(fault).schedule(), *(ops.value(1).schedule() for _ in range(9))]
     for error in await asyncio.gather(*futures, return_exceptions=True):
-        print(type(error).__name__, error.code)
+        print(type(error).__name__, error.code, flush=True)
 asyncio.run(main())
+if not control.active():
+    os._exit(0)  # CuPy complains when it unloads its kernel from a failed context
 """
 
 FORK = """
