@@ -8,7 +8,7 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 
 from cymempool._base.atomic cimport exchange, load, replace
-from cymempool._base.status cimport OK, Status
+from cymempool._base.status cimport NOT_STARTED, OK, Status
 from cymempool._driver cimport cuda
 from cymempool._driver.device cimport HOST, Scope, enter_device, leave_device
 from cymempool._driver.event cimport Event
@@ -131,5 +131,6 @@ def collect() -> list:
 
 
 def check_usable():
-    """Raise in a forked child, where no notice will ever come."""
-    check(cuda.refusal())
+    """Raise in a forked child or at exit, where no notice will ever come."""
+    if cuda.refusal() != NOT_STARTED:
+        check(cuda.refusal())

@@ -251,3 +251,18 @@ def test_in_a_process_of_its_own(script, expected):
     command = [sys.executable, "-W", "ignore", "-c", PRELUDE + script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr, done.returncode) == (expected, "", 0)
+
+
+def test_threads_that_share_streams_each_get_their_own_results():
+    policy, found = cm.RoundRobin(0, streams=2), {}
+
+    def client(number):
+        futures = [ops.full(4, number).then(ops.to_host).map(sum).schedule(policy) for _ in range(50)]
+        found[number] = {future.result() for future in futures}
+
+    threads = [threading.Thread(target=client, args=[number]) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found == {number: {4 * number} for number in range(4)}
