@@ -1,4 +1,4 @@
-"""Files that RMM and PyTorch wrote on an H200 (data/record_peers.py), against their own figures."""
+"""Files that RMM and PyTorch wrote on an H100 (data/record_peers.py), against their own figures."""
 
 import json
 
