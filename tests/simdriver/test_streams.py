@@ -181,3 +181,16 @@ def test_a_stream_callback_is_told_its_stream_and_status(stream):
 def test_a_delay_keeps_the_stream_busy(stream):
     driver.delay(stream, 0.2)
     assert not driver.is_idle(stream)
+
+
+def test_stream_ids_count_up(make):
+    ids = []
+    for _ in range(20):
+        handle = driver.create_stream()
+        ids.append(ctypes.c_uint64())
+        driver.call("cuStreamGetId", handle, ctypes.byref(ids[-1]))
+        driver.destroy_stream(handle) if len(ids) % 2 else make.later(
+            lambda handle=handle: driver.destroy_stream(handle)
+        )
+    values = [stream_id.value for stream_id in ids]
+    assert values == sorted(set(values))

@@ -136,3 +136,14 @@ def test_the_cpu_reaches_host_pages_only_once_it_is_granted_access(make, stream)
     assert ctypes.string_at(ptr, 16) == b"\6" * 16
     driver.call("cuMemUnmap", ptr, PAGE)
     assert (before_grant, cpu_can_write(ptr)) == (False, False)
+
+
+def test_a_copy_may_span_host_pages_but_a_fill_may_not(make, stream):
+    if driver.version() < 12020:
+        pytest.skip("needs a 12.2 driver")
+    base = make.addresses(2 * PAGE)
+    for page in (base, base + PAGE):
+        make.mapping(page, handle=make.pages(where=HOST_NUMA))
+    assert outcome("cuMemsetD8Async", base + PAGE - 8, 1, 16, stream) == "INVALID_VALUE"
+    assert outcome("cuMemcpyAsync", make.memory(), base + PAGE - 8, 16, stream) == "SUCCESS"
+    driver.synchronize(stream)

@@ -7,6 +7,7 @@ from tests.simdriver import control
 from tests.support import driver
 
 LARGEST_BLOCK = 4 << 20
+PAGE = 2 << 20
 _memcmp = ctypes.PyDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
@@ -31,8 +32,12 @@ class Checker:
         self._expected = []
         self._streams = set()
 
-    def fill(self, ptr, size, byte, stream):
-        queue("cuMemsetD8Async", 4)(ptr, byte, size, stream.handle)
+    def fill(self, ptr, size, byte, stream, *, pinned):
+        end = ptr + size
+        while ptr < end:  # the driver refuses a fill that spans pinned pages
+            stop = min(end, (ptr // PAGE + 1) * PAGE) if pinned else end
+            queue("cuMemsetD8Async", 4)(ptr, byte, stop - ptr, stream.handle)
+            ptr = stop
 
     def expect(self, ptr, size, byte, stream, *, finished_by=None):
         """Copy the block out in the stream's order. `finished_by` is a stream that will wait for that."""

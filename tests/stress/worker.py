@@ -98,7 +98,7 @@ class Worker:
             ptr = buffer.ptr
         assert ptr and ptr % alignment == 0, f"{ptr:#x} is not aligned to {alignment}"
         block = Block(buffer, ptr, size, self.random.randint(1, 250), stream)
-        self.checker.fill(ptr, size, block.byte, stream)
+        self.checker.fill(ptr, size, block.byte, stream, pinned=self.allocator.device == cm.HOST)
         return block
 
     def free(self, block):
