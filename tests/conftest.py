@@ -9,6 +9,7 @@ import cymempool as cm
 from tests.simdriver import control
 from tests.support import driver
 from tests.support.fixtures import allocator, any_stream, device_allocator  # noqa: F401
+from tests.support.memory import eventually
 
 
 def pytest_runtest_setup(item):
@@ -65,12 +66,15 @@ def leak_check(request):
     for fallback in fallback_allocators():
         cm.clear_device_pool(fallback.device)
     request.node.funcargs.clear()  # pytest would keep the fixtures' values until after this
-    after = holdings()
     # The legacy default streams never die, so neither do their few events.
     allowed = before | {"events": before.get("events", 0) + 4 * cm.device_count()}
-    leaked = {name: count - before[name] for name, count in after.items() if count > allowed[name]}
-    if leaked and not getattr(request.node, "has_failed", False):
-        pytest.fail(f"leaked: {leaked}")
+
+    def leaked():
+        return {name: count - before[name] for name, count in holdings().items() if count > allowed[name]}
+
+    # The real driver reports a destroyed graph a moment late.
+    if not getattr(request.node, "has_failed", False) and not eventually(lambda: not leaked(), seconds=1):
+        pytest.fail(f"leaked: {leaked()}")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,7 @@
 """Argument errors, and the last steps before out-of-memory: those that run Python."""
 
-from cymempool._base.status cimport AT_LIMIT, NO_ADDRESS_SPACE, TOO_LARGE, is_out_of_memory
+from cymempool._base.clock cimport now
+from cymempool._base.status cimport AT_LIMIT, NO_ADDRESS_SPACE, TOO_LARGE, UNKNOWN_POINTER, is_out_of_memory
 from cymempool._core.observer cimport FAILED, observe
 from cymempool._core.stats cimport stats_of
 from cymempool._driver.capture cimport is_in_a_capture
@@ -14,7 +15,7 @@ from cymempool._base.sizes import as_integer, format_size
 
 
 cdef enum:
-    FRUITLESS_RETRIES = 100  # stops a handler that always says True
+    MOST_RETRIES = 100_000  # stops a handler that always says True
 
 
 cdef long long convert_size(AllocatorCore core, size) except -1:
@@ -42,24 +43,35 @@ cdef int check_stream(AllocatorCore core, Stream stream) except -1:
 
 cdef int recover(AllocatorCore core, Status status, Request request, Allocation* allocation) except -1:
     """Make a failed request succeed, or raise."""
-    cdef int fruitless = 0
-    if is_out_of_memory(status) and not is_in_a_capture(request.timeline):
-        used = stats_of(core).used
-        gc.collect()
-        while True:
-            # Another wait is worth its time only if something has been freed since the last.
-            request.may_wait = stats_of(core).used < used
-            fruitless = 0 if request.may_wait else fruitless + 1
-            status = take(core, request, allocation)
-            if not is_out_of_memory(status) or fruitless > FRUITLESS_RETRIES:
-                break
-            used = stats_of(core).used
-            if core._on_out_of_memory is None or not core._on_out_of_memory(request.size):
-                break
+    cdef bint capturing = is_out_of_memory(status) and is_in_a_capture(request.timeline)
+    if is_out_of_memory(status) and not capturing:
+        status = retry(core, request, allocation)
     if is_out_of_memory(status):
         observe(FAILED, core, 0, request.size, request.timeline, request.owner)
-        raise out_of_memory(core, status, request.size)
+        error = out_of_memory(core, status, request.size)
+        if capturing:
+            error.add_note(
+                "The stream is capturing, so what it freed earlier may be out of reach: "
+                "call Stream.synchronize() before the capture."
+            )
+        raise error
     return 0 if status == OK else core._raise(status)
+
+
+cdef Status retry(AllocatorCore core, Request request, Allocation* allocation) except? UNKNOWN_POINTER:
+    """Collect garbage, then ask the handler. What they free may be another pool's, or behind queued work."""
+    cdef Status status = OK
+    cdef int _
+    gc.collect()
+    cdef double began = now()
+    for _ in range(MOST_RETRIES):
+        request.may_wait = now() - began < core._wait_timeout
+        status = take(core, request, allocation)
+        if not is_out_of_memory(status):
+            break
+        if core._on_out_of_memory is None or not core._on_out_of_memory(request.size):
+            break
+    return status
 
 
 cdef object out_of_memory(AllocatorCore core, Status status, size):

@@ -43,7 +43,7 @@ cdef class Allocator(AllocatorCore):
     def __init__(self):
         raise TypeError("Allocator is a base class; use Arena, MemPool or CustomAllocator")
 
-    def __dealloc__(self):
+    cdef void _teardown(self) noexcept:
         forget_raw(self)
 
     cdef int _check_unopened(self) except -1:
@@ -159,7 +159,7 @@ cdef class Allocator(AllocatorCore):
         if address == 0:
             return buffer
         if claim_raw(self, address, count, target, &buffer._allocation):
-            buffer._foreign_streams = self._raw_streams.pop(address, None)
+            buffer._foreign_streams = tuple(self._raw_streams.pop(address, ()))
             if target is None and buffer._allocation.timeline.kind == IMMEDIATE:
                 buffer._stream = self._default_stream if self._device == HOST else no_stream
             elif target is None:

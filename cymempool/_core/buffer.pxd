@@ -21,7 +21,8 @@ cdef class Buffer:
     cdef AllocatorCore _allocator
     cdef Loan _loan              # instead of an allocator
     cdef Stream _stream
-    cdef set _foreign_streams    # recorded ones, whose owners must outlive the memory
+    # Recorded streams, whose owners must outlive the memory. The collector would empty a set before the free.
+    cdef tuple _foreign_streams
     cdef bint _closed
     cdef int _views              # while there are any, closing frees nothing
     cdef bint _has_lasting_view  # one of them ends only with the buffer

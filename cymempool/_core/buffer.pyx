@@ -10,9 +10,10 @@ from cymempool._core.deferred cimport linger
 from cymempool._core.release cimport release
 from cymempool._core.take cimport take
 from cymempool._core.uses cimport add_use, drop_use, move_to, use_on
+from cymempool._driver.debts cimport seal
 from cymempool._driver.failure cimport check
 from cymempool._driver.stream cimport as_stream
-from cymempool._driver.timeline cimport FOREIGN, seal, ticket
+from cymempool._driver.timeline cimport FOREIGN, ticket
 
 from cymempool._base.errors import ClosedError, describe_device
 
@@ -114,8 +115,9 @@ cdef class Buffer:
             self._views += 1  # so that no other view's end frees it before it has moved
         try:
             if target is not None and self._allocation.ptr:
-                keep_stream(self, target)
-                check(move_to(&self._allocation, target.timeline, True))
+                with cython.critical_section(self):
+                    keep_stream(self, target)
+                    check(move_to(&self._allocation, target.timeline, True))
         except BaseException:
             self._closed = False
             raise
@@ -252,10 +254,9 @@ def try_allocate(AllocatorCore core not None, size, Stream stream not None):
 
 
 cdef int keep_stream(Buffer buffer, Stream stream) except -1:
-    if stream._owner is not None:
-        if buffer._foreign_streams is None:
-            buffer._foreign_streams = set()
-        buffer._foreign_streams.add(stream)
+    cdef tuple kept = buffer._foreign_streams or ()
+    if stream._owner is not None and stream not in kept:
+        buffer._foreign_streams = (*kept, stream)
     return 0
 
 

@@ -51,6 +51,7 @@ cdef struct Request:
     int owner
     bint may_run_python
     bint may_wait
+    bint in_capture     # set by the general path
     Outlook outlook     # set by an `_allocate` that fails, if memory is on its way back
 
 # What an allocator gives: the address, and what it wants to be told at the free.
@@ -77,6 +78,7 @@ cdef class AllocatorCore:
     cdef str _memory_type
     cdef size_t _alignment      # what `_allocate` guarantees unasked; MAX_ALIGNMENT if it honours the request
     cdef size_t _capacity       # more than this can never be in use
+    cdef size_t _largest        # request, with no limit set: the kernel may grant what can never be touched
     cdef Freeing _freeing
     cdef bint _caches           # implements `_reuse` and `_recycle`
     cdef bint _host_accessible  # so nothing is reused before its stream's work has finished
@@ -110,6 +112,7 @@ cdef class AllocatorCore:
     cdef size_t _reserved(self) noexcept nogil
     cdef size_t _peak_reserved(self) noexcept nogil
     cdef Status _reset_peak_reserved(self) noexcept nogil
+    cdef void _teardown(self) noexcept
     cdef int _raise(self, Status status) except -1
     cdef bint _adopt(self, uintptr_t ptr, size_t size) except -1
     cdef object _reduce_buffer(self, buffer)

@@ -23,7 +23,7 @@ cdef class AllocatorCore:
 
     def __cinit__(self):
         self._alignment = DEFAULT_ALIGNMENT
-        self._capacity = self._limit = SIZE_MAX
+        self._capacity = self._largest = self._limit = SIZE_MAX
         self._freeing = WHEN_IDLE
         self._wait_timeout = 5.0
         self._closed = True  # until a subclass has set it up
@@ -31,6 +31,7 @@ cdef class AllocatorCore:
         guard_across_fork(&self._own_lock)
 
     def __dealloc__(self):
+        self._teardown()
         stop_guarding(&self._own_lock)
         free(self._raw.buckets)
         free_records(&self._raw_records)
@@ -67,6 +68,13 @@ cdef class AllocatorCore:
     cdef Status _reset_peak_reserved(self) noexcept nogil:
         store(&self._peak_held, load(&self._held))
         return OK
+
+    cdef void _teardown(self) noexcept:
+        """Takes the place of `__dealloc__` in subclasses, and may use only their C fields.
+
+        Their own `__dealloc__` would run before weak references are cleared, so that another thread
+        could get hold of the dying allocator as soon as the GIL is dropped.
+        """
 
     cdef int _raise(self, Status status) except -1:
         """Raise the exception for a status other than out-of-memory."""

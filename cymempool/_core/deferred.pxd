@@ -24,5 +24,6 @@ cdef struct Backlog:
 
 
 cdef void defer(Chore* chore) noexcept nogil
+cdef bint is_drain_due() noexcept nogil
 cdef Backlog drain(AllocatorCore core, bint may_run_python) noexcept nogil
 cdef int linger(AllocatorCore core) except -1

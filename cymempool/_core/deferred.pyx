@@ -1,6 +1,6 @@
 """The one queue for what cannot be done where a free arrives.
 
-It is drained by every allocation that its allocator's cache cannot serve, and by every trim.
+It is drained by allocations that their allocator's cache cannot serve, and by every trim.
 """
 
 from cymempool._base.atomic cimport fetch_add, load, store
@@ -8,6 +8,9 @@ from cymempool._base.lock cimport Lock, guard_across_fork, lock, unlock
 from cymempool._core.siblings cimport GRAPH_HELD, NOTHING, QUEUED_WORK
 from cymempool._driver.capture cimport graphs_gone
 
+
+cdef enum:
+    CHORES_PER_ALLOCATION = 64
 
 cdef struct Queue:
     Chore* first
@@ -20,6 +23,8 @@ cdef uint64_t parked_at    # `graphs_gone` when the oldest of them was last trie
 cdef uint64_t chore_count  # atomic, and includes those that a drain has in hand
 cdef int drains_running
 cdef uint64_t rounds
+cdef uint64_t left_waiting  # atomic: the length of the queue after the last drain
+cdef uint64_t turns         # atomic: allocations that have thought of draining
 guard_across_fork(&queue_lock)
 
 # A chore cannot hold a reference, as it may be made without the GIL. This holds them instead.
@@ -47,6 +52,15 @@ cdef void defer(Chore* chore) noexcept nogil:
     lock(&queue_lock)
     append(&queue, chore)
     unlock(&queue_lock)
+
+
+cdef bint is_drain_due() noexcept nogil:
+    """Whether an allocation that is not short of memory should drain.
+
+    It always should, unless so much waits behind slow streams that each would spend its time on that.
+    """
+    cdef uint64_t period = load(&left_waiting) // CHORES_PER_ALLOCATION
+    return period == 0 or fetch_add(&turns, 1) % (period + 1) == 0
 
 
 cdef Backlog drain(AllocatorCore core, bint may_run_python) noexcept nogil:
@@ -80,18 +94,21 @@ cdef Backlog run_chores(AllocatorCore core, bint may_run_python) noexcept nogil:
 
     cdef Chore* chore
     cdef Progress progress
+    cdef uint64_t left = 0
     while taken.first != NULL:
         chore, taken.first = taken.first, taken.first.next
         progress = chore.run(chore, round, may_run_python)
         if progress == DONE:
             fetch_add(&chore_count, -1)
             continue
+        left += progress != WAITS_FOR_GRAPH
         append(&newly_parked if progress == WAITS_FOR_GRAPH else &waiting, chore)
         if progress == WAITS_FOR_STREAM and chore.device == core._device:
             backlog.device = QUEUED_WORK
             if chore.subject == <void*>core:
                 backlog.own = QUEUED_WORK
 
+    store(&left_waiting, left)
     lock(&queue_lock)
     drains_running -= 1
     join(&waiting, queue)

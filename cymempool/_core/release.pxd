@@ -5,7 +5,8 @@ from cymempool._base.lock cimport lock, unlock
 from cymempool._core.contract cimport Allocation, AllocatorCore, count_free
 from cymempool._core.observer cimport FREEING, observe
 from cymempool._driver.cuda cimport refusal
-from cymempool._driver.timeline cimport Timeline, let_go, seal
+from cymempool._driver.debts cimport seal
+from cymempool._driver.timeline cimport Timeline, let_go
 
 
 cdef bint release_in_general(AllocatorCore core, Allocation* allocation, bint may_run_python) noexcept nogil

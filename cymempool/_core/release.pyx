@@ -9,6 +9,7 @@ from cymempool._core.contract cimport IN_STREAM_ORDER, OUTSIDE_FREES, Use, paddi
 from cymempool._core.deferred cimport DONE, STUCK, WAITS_FOR_GRAPH, WAITS_FOR_STREAM, Chore, Progress, defer
 from cymempool._core.uses cimport birthplace, drop_use, forget, new_use
 from cymempool._driver.capture cimport is_in_a_capture, is_part_of
+from cymempool._driver.debts cimport seal
 from cymempool._driver.timeline cimport (
     GRAPH,
     IMMEDIATE,

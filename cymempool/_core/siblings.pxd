@@ -4,7 +4,8 @@ from libc.stdint cimport uint64_t
 # What waiting could bring back. Ordered, so that the larger of two wins.
 cdef enum Outlook:
     NOTHING
-    GRAPH_HELD   # the driver reports a destroyed graph a moment late, so a short wait may help
+    GRAPH_HELD    # the driver reports a destroyed graph a moment late, so a short wait may help
+    CAPTURE_HELD  # by a stream that cannot be asked until its capture ends
     QUEUED_WORK
 
 # A pool as the other pools on its device see it. Its holders keep the rest of the pool's C state alive.

@@ -11,7 +11,7 @@ from cymempool._driver.device cimport HOST
 from cymempool._driver.timeline cimport LEGACY, OWN, Timeline, immediate
 
 
-cdef Status take_in_general(AllocatorCore core, Request request, Allocation* allocation) noexcept nogil
+cdef Status take_in_general(AllocatorCore core, Request* request, Allocation* allocation) noexcept nogil
 
 
 cdef inline bint reuse(AllocatorCore core, Request* request, Grant* grant) noexcept nogil:
@@ -42,6 +42,17 @@ cdef inline bint is_plain(Timeline* timeline) noexcept nogil:
     return timeline.kind == OWN and is_capturing(timeline.handle, &capturing) == OK and not capturing
 
 
+cdef inline Status begin(AllocatorCore core, Timeline* named, Allocation* allocation) noexcept nogil:
+    """What comes before either path."""
+    allocation.ptr = allocation.size = 0
+    allocation.timeline = named
+    allocation.holds_timeline = False
+    allocation.uses = NULL
+    if named.device != core._device and named.device != HOST and core._device != HOST:
+        return WRONG_DEVICE
+    return refusal() if core._needs_driver else OK
+
+
 cdef inline Status take(AllocatorCore core, Request request, Allocation* allocation) noexcept nogil:
     """Allocate on the stream whose timeline the caller holds. On failure `allocation.ptr` is 0.
 
@@ -49,14 +60,9 @@ cdef inline Status take(AllocatorCore core, Request request, Allocation* allocat
     """
     cdef Timeline* named = request.timeline
     cdef Grant grant
-    allocation.ptr = allocation.size = 0
-    allocation.timeline = named
-    allocation.holds_timeline = False
-    allocation.uses = NULL
-    if core._needs_driver and refusal():
-        return refusal()
-    if named.device != core._device and named.device != HOST and core._device != HOST:
-        return WRONG_DEVICE
+    cdef Status status = begin(core, named, allocation)
+    if status != OK:
+        return status
     if core._caches and request.size and is_plain(named):
         if core._host_accessible:
             request.timeline = &immediate
@@ -64,4 +70,4 @@ cdef inline Status take(AllocatorCore core, Request request, Allocation* allocat
             fill_in(core, &request, &grant, allocation)
             return OK
         request.timeline = named
-    return take_in_general(core, request, allocation)
+    return take_in_general(core, &request, allocation)

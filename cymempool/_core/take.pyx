@@ -1,5 +1,6 @@
 """The general path of an allocation: any stream, any alignment, and the waits before out-of-memory."""
 
+from libc.stdint cimport SIZE_MAX
 from posix.unistd cimport usleep
 
 from cymempool._base.atomic cimport fetch_add, raise_to
@@ -8,8 +9,8 @@ from cymempool._base.clock cimport now
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.status cimport AT_LIMIT, CLOSED, NO_MEMORY, NO_RECORDS, TOO_LARGE
 from cymempool._core.contract cimport IN_STREAM_ORDER, padding
-from cymempool._core.deferred cimport Backlog, drain
-from cymempool._core.siblings cimport GRAPH_HELD, NOTHING, Outlook, trim_siblings
+from cymempool._core.deferred cimport Backlog, drain, is_drain_due
+from cymempool._core.siblings cimport CAPTURE_HELD, GRAPH_HELD, NOTHING, Outlook, trim_siblings
 from cymempool._core.uses cimport forget, new_use
 from cymempool._driver.capture cimport graph_timeline, is_in_a_capture
 from cymempool._driver.identity cimport timeline_meant
@@ -23,16 +24,17 @@ cdef enum:
     LONGEST_NAP_MICROSECONDS = 1000
 
 
-cdef Status take_in_general(AllocatorCore core, Request request, Allocation* allocation) noexcept nogil:
+cdef Status take_in_general(AllocatorCore core, Request* request, Allocation* allocation) noexcept nogil:
     cdef Grant grant
     cdef Status status
     if request.size == 0:
         return admit(core, 0)
-    status = settle_order(core, &request, allocation)
-    if status == OK and not (core._caches and reuse(core, &request, &grant)):
+    request.outlook = NOTHING
+    status = settle_order(core, request, allocation)
+    if status == OK and not (core._caches and reuse(core, request, &grant)):
         status = obtain(core, request, &grant)
     if status == OK:
-        fill_in(core, &request, &grant, allocation)
+        fill_in(core, request, &grant, allocation)
     else:
         forget(allocation)
     return status
@@ -59,6 +61,7 @@ cdef Status settle_order(AllocatorCore core, Request* request, Allocation* alloc
         return status
 
     request.timeline = allocation.timeline if in_order else &immediate
+    request.in_capture = graph != NULL
     if graph != NULL:
         allocation.uses = new_use(graph, NULL)
         if allocation.uses == NULL:
@@ -91,21 +94,24 @@ cdef Status admit(AllocatorCore core, size_t size) noexcept nogil:
         status = AT_LIMIT
     elif size and core._ledger.used + size > core._capacity:
         status = TOO_LARGE
+    elif size > core._largest and core._limit == SIZE_MAX:
+        status = TOO_LARGE
     unlock(core._lock)
     return status
 
 
-cdef Status obtain(AllocatorCore core, Request request, Grant* grant) noexcept nogil:
+cdef Status obtain(AllocatorCore core, Request* request, Grant* grant) noexcept nogil:
     cdef size_t size = request.size
     cdef size_t extra = padding(core, request.alignment)
     request.size += extra
-    cdef Status status = insist(core, &request, size, grant)
+    cdef Status status = insist(core, request, size, grant)
+    request.size = size
     if status != OK:
         return status
     if extra:
         grant.ptr = round_up(grant.ptr, request.alignment)
     if not core._caches:
-        raise_to(&core._peak_held, fetch_add(&core._held, request.size) + request.size)
+        raise_to(&core._peak_held, fetch_add(&core._held, size + extra) + size + extra)
     lock(core._lock)
     count_allocation(&core._ledger, size)
     unlock(core._lock)
@@ -114,38 +120,48 @@ cdef Status obtain(AllocatorCore core, Request request, Grant* grant) noexcept n
 
 cdef Status insist(AllocatorCore core, Request* request, size_t size, Grant* grant) noexcept nogil:
     """Ask the allocator, then trim its siblings, then keep asking while freed memory is on its way."""
-    cdef Backlog backlog
-    cdef Outlook outlook
+    cdef Backlog backlog = Backlog(NOTHING, NOTHING)
+    cdef Outlook others
     cdef Status status
+    cdef bint draining = is_drain_due()
     cdef double began = 0
     cdef int nap = FIRST_NAP_MICROSECONDS
     while True:
         status = admit(core, size)
         if status != OK:
             return status
-        backlog = drain(core, request.may_run_python)
-        outlook = backlog.own
+        if draining:
+            backlog = drain(core, request.may_run_python)
+        others = backlog.own
         request.outlook = NOTHING
         status = core._allocate(request, grant)
-        if status == NO_MEMORY:
-            outlook = max(backlog.device, trim_siblings(core._device, core._sibling))
+        if status == NO_MEMORY and draining:
+            others = max(backlog.device, trim_siblings(core._device, core._sibling))
             status = core._allocate(request, grant)
-        outlook = max(outlook, request.outlook)
-        if (status != NO_MEMORY and status != AT_LIMIT) or outlook == NOTHING or not request.may_wait:
+        if status != NO_MEMORY and status != AT_LIMIT:
             return status
+        if not draining:
+            draining = True
+            continue
+        request.outlook = max(request.outlook, others)
         if began == 0:
             began = now()
-        if now() - began >= patience(core, outlook):
+        if now() - began >= patience(core, request):
             return status
         sleep(nap)
         nap = min(2 * nap, LONGEST_NAP_MICROSECONDS)
 
 
-cdef double patience(AllocatorCore core, Outlook outlook) noexcept nogil:
+cdef double patience(AllocatorCore core, Request* request) noexcept nogil:
+    if not request.may_wait or request.outlook == NOTHING:
+        return 0
     lock(core._lock)
     cdef double seconds = core._wait_timeout
     unlock(core._lock)
-    return min(seconds, GRAPH_GRACE_SECONDS) if outlook == GRAPH_HELD else seconds
+    # A capture that is waiting for this very request will not end meanwhile.
+    if request.outlook == GRAPH_HELD or (request.outlook == CAPTURE_HELD and request.in_capture):
+        return min(seconds, GRAPH_GRACE_SECONDS)
+    return seconds
 
 
 cdef void sleep(int microseconds) noexcept nogil:

@@ -29,11 +29,16 @@ cdef Use* drop_use(Use* use) noexcept nogil:
 
 cdef Status use_on(Timeline* named, Use** use) noexcept nogil:
     """Make the use that `record_stream` means: that of the graph, if the stream is capturing."""
-    cdef Timeline* timeline = NULL
-    cdef Status status = graph_timeline(named, &timeline)
+    cdef Timeline* graph = NULL
+    cdef Timeline* meant = timeline_meant(named, named.kind == FOREIGN and is_in_a_capture(named))
+    if meant == NULL:
+        return NO_RECORDS
+    cdef Status status = graph_timeline(meant, &graph)
+    if status != OK or graph != NULL:
+        let_go(meant)
     if status != OK:
         return status
-    use[0] = new_use(timeline if timeline != NULL else timeline_meant(named, False), NULL)
+    use[0] = new_use(graph if graph != NULL else meant, NULL)
     return OK if use[0] != NULL else NO_RECORDS
 
 

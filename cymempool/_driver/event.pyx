@@ -55,7 +55,8 @@ cdef Event record_event(int device, CUstream stream):
     cdef Status status = cuda.cuEventCreate(&handle, cuda.CU_EVENT_DISABLE_TIMING)
     if status == OK:
         event._handle = handle
-        status = cuda.cuEventRecord(handle, stream)
+        with nogil:  # it can wait for room in the stream's queue
+            status = cuda.cuEventRecord(handle, stream)
     leave_device(&scope)
     check(status)
     return event

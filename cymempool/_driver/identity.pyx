@@ -10,6 +10,7 @@ from cymempool._base.atomic cimport load, replace
 from cymempool._base.status cimport NO_RECORDS, OK
 from cymempool._driver cimport cuda
 from cymempool._driver.capture cimport is_capturing
+from cymempool._driver.debts cimport id_of, pay_debts
 from cymempool._driver.device cimport (
     HOST,
     MAX_DEVICES,
@@ -25,7 +26,6 @@ from cymempool._driver.timeline cimport (
     LEGACY,
     OWN,
     PER_THREAD,
-    fence_now,
     find_published,
     hold,
     let_go,
@@ -128,21 +128,9 @@ cdef Timeline* timeline_meant(Timeline* named, bint capturing) noexcept nogil:
         return hold(named)
     cdef uint64_t id = id_of(named.handle)
     if id and id == named.id:
-        return paid_up(hold(named))
+        pay_debts(named)
+        return hold(named)
     return foreign(named.handle, named.device, id)
-
-
-cdef uint64_t id_of(CUstream handle) noexcept nogil:
-    """A stream's id, or 0 if unknown. Asking a capturing stream invalidates the capture, in every mode."""
-    cdef unsigned long long id = 0
-    return id + 1 if cuda.cuStreamGetId(handle, &id) == OK else 0
-
-
-cdef Timeline* paid_up(Timeline* timeline) noexcept nogil:
-    """Record the fence that a free had to leave out because the stream was capturing."""
-    if load(&timeline.owed):
-        fence_now(timeline)
-    return timeline
 
 
 cdef Timeline* foreign(CUstream handle, int device, uint64_t id) noexcept nogil:
@@ -151,11 +139,13 @@ cdef Timeline* foreign(CUstream handle, int device, uint64_t id) noexcept nogil:
         if timeline.kind == OWN:
             return timeline
         if id and timeline.id == id:
-            return paid_up(timeline)
+            pay_debts(timeline)
+            return timeline
         let_go(timeline)
     timeline = new_timeline(FOREIGN, device, handle, id)
     if timeline != NULL and id:
         publish(timeline, <size_t>handle)
+        pay_debts(timeline)
     return timeline
 
 

@@ -93,7 +93,9 @@ cdef class Stream:
             return event.synchronize()
         cdef Scope scope
         check(enter_device(self.timeline.device, &scope))
-        cdef Status status = cuda.cuStreamWaitEvent(self.timeline.handle, event._handle, 0)
+        cdef Status status
+        with nogil:  # it can wait for room in the stream's queue
+            status = cuda.cuStreamWaitEvent(self.timeline.handle, event._handle, 0)
         leave_device(&scope)
         check(status)
 
@@ -158,6 +160,9 @@ cdef Stream borrow(handle, int device, owner):
     if not (0 <= handle <= 2 or 4096 <= handle < 2**63):
         raise ValueError(f"{handle} cannot be a stream handle")
     start()
+    if handle <= 2:  # every device has these, so ask as PyTorch and CuPy name it
+        ordinal = getattr(owner, "device_index", getattr(owner, "device_id", None))
+        device = check_device(ordinal) if type(ordinal) is int and ordinal >= 0 else device
     cdef Timeline* timeline = NULL
     cdef Stream stream = Stream.__new__(Stream)
     check(timeline_of_handle(<cuda.CUstream><size_t>handle, device, &timeline))

@@ -68,12 +68,6 @@ cdef inline uint64_t ticket(Timeline* timeline) noexcept nogil:
     return load(&timeline.clock)
 
 
-cdef inline void seal(Timeline* timeline) noexcept nogil:
-    """Fence the tickets taken so far, if that cannot be left for later."""
-    if timeline.kind >= PER_THREAD:
-        fence_now(timeline)
-
-
 cdef inline bint is_worth_waiting_for(Timeline* timeline) noexcept nogil:
     """Whether its tickets will pass with no further move by the program."""
     return timeline.kind != GRAPH and not (timeline.kind == FOREIGN and load(&timeline.owed))

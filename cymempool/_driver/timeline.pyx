@@ -163,7 +163,8 @@ cdef bint has_passed(Timeline* timeline, uint64_t moment, uint64_t round) noexce
         return False
     lock(&timeline.lock)
     retire_fences(timeline)
-    if timeline.kind != FOREIGN and timeline.fenced < moment and add_fence(timeline):
+    if timeline.kind != FOREIGN and timeline.fenced < moment:
+        store(&timeline.owed, not add_fence(timeline))
         retire_fences(timeline)
     unlock(&timeline.lock)
     leave_device(&scope)

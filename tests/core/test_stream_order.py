@@ -1,6 +1,8 @@
 """No allocator hands out memory that queued work may still touch. A gate makes every slip show."""
 
+import gc
 import threading
+import types
 
 import pytest
 
@@ -160,3 +162,36 @@ def test_memory_that_the_cpu_can_touch_is_not_reused_even_on_the_same_stream(nam
     allocator.trim_to(0)
 
     assert allocator.stats().reserved == 3 * SIZE
+
+
+@pytest.mark.gpu
+def test_a_recorded_stream_outlives_a_buffer_that_dies_in_a_cycle():
+    class Owner:
+        def __init__(self):
+            self.cuda_stream = driver.create_stream()
+
+        def __del__(self):
+            used_at_destruction.append(arena.stats().used)
+            driver.destroy_stream(self.cuda_stream)
+
+    arena, used_at_destruction = cm.Arena(0), []
+    cycle = [buffer := arena.allocate(SIZE)]
+    buffer.record_stream(Owner())
+    cycle.append(cycle)
+    del cycle, buffer
+    gc.collect()
+
+    assert used_at_destruction == [0]
+
+
+@pytest.mark.multi_gpu
+@pytest.mark.parametrize("attribute", ["device_index", "device_id"])
+def test_another_librarys_default_stream_is_that_of_its_own_device(attribute):
+    arena = cm.Arena(0)
+    with driver.Gate(driver.LEGACY, 1):
+        buffer = arena.allocate(SIZE)
+        ptr = buffer.ptr
+        buffer.record_stream(types.SimpleNamespace(cuda_stream=0, **{attribute: 1}))
+        buffer.close()
+
+        assert arena.allocate(SIZE).ptr != ptr

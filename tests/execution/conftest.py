@@ -1,17 +1,15 @@
 import gc
-import time
 
 import pytest
 
 import cymempool as cm
 from cymempool._execution import memory, watcher
 from tests.execution.routes import wait_until
-from tests.simdriver import control
 from tests.support import driver
 
 
 @pytest.fixture(autouse=True)
-def forget_defaults(leak_check, request):
+def forget_defaults(leak_check):
     """Drop the streams and the pinned pool that ops make at first use, before the leak check."""
     yield
     driver.open_all_gates()
@@ -19,8 +17,6 @@ def forget_defaults(leak_check, request):
         waiting[0][0].exception(timeout=10)
     wait_until(lambda: not watcher._handlers)
     gc.collect()
-    if "graph" in request.node.nodeid and driver.available() and not control.active():
-        time.sleep(0.03)  # the real driver reports a destroyed graph a moment late
     cm.set_default_policy(None)
     memory._staging.clear()
 

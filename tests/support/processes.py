@@ -10,8 +10,9 @@ ROOT = Path(__file__).parents[2]
 
 def start_python(source, *, env=None):
     prelude = "import cymempool as cm\nfrom tests.support import driver\n"
+    options = ["-X", "faulthandler", "-W", "ignore::DeprecationWarning"]  # fork() with threads warns
     return subprocess.Popen(
-        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", prelude + textwrap.dedent(source)],
+        [sys.executable, *options, "-c", prelude + textwrap.dedent(source)],
         cwd=ROOT,
         env=env,
         stdout=subprocess.PIPE,
@@ -26,7 +27,7 @@ def finish(process, *, quiet=True):
         output, errors = process.communicate(timeout=100)
     finally:
         process.kill()
-    assert process.returncode == 0, errors
+    assert process.returncode == 0, f"exit status {process.returncode}\n{output}\n{errors}"
     assert not (quiet and errors), errors
     return output, errors
 

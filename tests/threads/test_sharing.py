@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -117,3 +118,20 @@ def test_pools_come_and_go_while_a_sibling_trims_them():
     starved.wait_timeout = 0
     with running(run_out):
         on_all_threads(work)
+
+
+def test_a_weak_reference_never_gives_an_arena_that_is_being_taken_down():
+    references, revived = [], []
+
+    def look():
+        if references and (arena := references[-1]()) is not None:
+            revived.append(arena)
+
+    with running(look):
+        for _ in range(30):
+            arena = cm.Arena(cm.HOST)
+            arena.allocate(1 << 30).close()  # many pages, unmapped with the GIL released
+            references.append(weakref.ref(arena))
+            del arena
+
+    assert all(arena.stats().reserved == 1 << 30 for arena in revived)

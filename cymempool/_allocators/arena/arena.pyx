@@ -24,7 +24,7 @@ from cymempool._allocators.arena.state cimport State
 from cymempool._base.atomic cimport load, store
 from cymempool._base.bits cimport round_up
 from cymempool._base.lock cimport lock, unlock
-from cymempool._base.status cimport NO_RECORDS, OK, TOO_LARGE, Status
+from cymempool._base.status cimport NO_RECORDS, OK, Status
 from cymempool._core.allocator cimport Allocator
 from cymempool._core.contract cimport IN_STREAM_ORDER, MAX_ALIGNMENT, Grant, Request
 from cymempool._core.deferred cimport drain
@@ -51,9 +51,7 @@ cdef class Arena(Allocator):
     """
 
     cdef State* _state
-    cdef Watch _watch      # its state is NULL unless debugging
-    cdef object _report_leaks
-    cdef size_t _host_ram  # SIZE_MAX unless the pages are the host's
+    cdef Watch _watch  # its state is NULL unless debugging
 
     def __init__(
         self, device=None, *, limit=None, pinned=False, upstream=None, on_out_of_memory=None, debug=False
@@ -69,7 +67,8 @@ cdef class Arena(Allocator):
         self._lock = &self._state.lock
         self._sibling = &self._state.sibling
         self._limit = self._state.limit = most
-        self._host_ram = host_memory() if ordinal == HOST and source is None else SIZE_MAX
+        if ordinal == HOST and source is None:
+            self._largest = host_memory()
         self._alignment = MAX_ALIGNMENT
         self._on_out_of_memory = on_out_of_memory
         if source is not None:
@@ -80,22 +79,18 @@ cdef class Arena(Allocator):
 
             begin_watch(&self._watch, self._state, ordinal if memory_type == "cuda" else HOST)
             leaks.watched.add(self)
-            self._report_leaks = leaks.report
         else:
             self._caches = True
             self._freeing = IN_STREAM_ORDER
         self._open(ordinal, memory_type)
 
-    def __dealloc__(self):
-        leaks = None
+    cdef void _teardown(self) noexcept:
+        Allocator._teardown(self)
         if self._watch.state != NULL:
-            if Py_IsInitialized():  # at exit they have been reported already
-                leaks = describe(&self._watch, &self._watch.live)
+            report_leaks(&self._watch)
             end_watch(&self._watch)
         if self._state != NULL:
             retire(self._state)
-        if leaks:
-            self._report_leaks(leaks)
 
     @property
     def limit(self):
@@ -201,13 +196,6 @@ cdef class Arena(Allocator):
         return put_in_lane(self._state, <Block*>cookie, timeline)
 
     cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:
-        # Untouched host pages cost nothing, so the kernel would grant any size. Like malloc, refuse
-        # what could never be touched, unless the user has set a limit of their own.
-        lock(self._lock)
-        cdef bint too_large = request.size > self._host_ram and self._limit == SIZE_MAX
-        unlock(self._lock)
-        if too_large:
-            return TOO_LARGE
         if self._watch.state != NULL:
             return allocate_guarded(&self._watch, request, grant)
         cdef Block* block = NULL
@@ -248,6 +236,13 @@ cdef class Arena(Allocator):
         if not self._closed and self._state.upstream != NULL:
             return (<Allocator>self._state.upstream)._raise(status)
         return Allocator._raise(self, status)
+
+
+cdef void report_leaks(Watch* watch) noexcept:
+    if Py_IsInitialized():  # at exit they have been reported already
+        from cymempool._allocators.arena import leaks
+
+        leaks.report(describe(watch, &watch.live))
 
 
 cdef int choose_device(device, bint pinned, upstream) except -2:

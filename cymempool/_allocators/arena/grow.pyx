@@ -12,7 +12,7 @@ from cymempool._base.atomic cimport store
 from cymempool._base.bits cimport round_down, round_up
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.lock cimport lock, unlock
-from cymempool._base.status cimport AT_LIMIT, NO_ADDRESS_SPACE, NO_MEMORY, NO_RECORDS, OK
+from cymempool._base.status cimport AT_LIMIT, NO_ADDRESS_SPACE, NO_MEMORY, NO_RECORDS, OK, is_out_of_memory
 from cymempool._core.contract cimport Allocation
 from cymempool._driver.device cimport HOST, free_memory
 
@@ -60,23 +60,31 @@ cdef Status serve(State* state, Request* request, Block** block) noexcept nogil:
     job.has_lingered = False
     reclaim_for(state, request.timeline, 0)
 
-    # Each step starts and ends under the lock, and leaves it for its slow part. Other threads may
-    # take what it has gained, so the search starts again after each.
-    cdef Status status = OK
     lock(&state.lock)
+    cdef Status status = search(&job, block)
+    if is_out_of_memory(status):
+        # As a last resort the zones mix: the other may have part of a page to spare.
+        job.plan.zone = not job.plan.zone
+        if (state.upstream != NULL or state.address_space[job.plan.zone]) and search(&job, block) == OK:
+            status = OK
+        request.outlook = max(request.outlook, outlook_of(state))
+    unlock(&state.lock)
+    return status
+
+
+cdef Status search(Job* job, Block** block) noexcept nogil:
+    """Each step starts and ends under the lock, and leaves it for its slow part.
+
+    Other threads may take what a step has gained, so the search starts again after each.
+    """
+    cdef Status status = OK
     while status == OK:
-        if not stock_records(&state.heap):
-            status = NO_RECORDS
-            break
-        block[0] = find_backed(&job)
+        if not stock_records(job.plan.heap):
+            return NO_RECORDS
+        block[0] = find_backed(job)
         if block[0] != NULL:
             break
-        status = make_room(&job)
-    if status == AT_LIMIT or status == NO_MEMORY or status == NO_ADDRESS_SPACE:
-        block[0] = find_in_other_zone(&job)
-        status = OK if block[0] != NULL else status
-        request.outlook = outlook_of(state)
-    unlock(&state.lock)
+        status = make_room(job)
     return status
 
 
@@ -94,11 +102,6 @@ cdef Block* find_backed(Job* job) noexcept nogil:
         if plan.first != NULL and plan.cost == 0:
             block = claim(plan)
     return block
-
-
-cdef Block* find_in_other_zone(Job* job) noexcept nogil:
-    job.plan.zone = not job.plan.zone
-    return find_backed(job) if stock_records(job.plan.heap) else NULL
 
 
 cdef Status make_room(Job* job) noexcept nogil:
@@ -208,13 +211,14 @@ cdef Status add_addresses(Job* job) noexcept nogil:
 cdef void begin_growth(State* state, size_t size) noexcept nogil:
     """Count the memory before it is had, so that two threads cannot pass the limit together."""
     store(&state.reserved, state.reserved + size)
-    state.in_transit += 1
+    # Not for a slab: its upstream asks this arena too what is on its way, and would wait for itself.
+    state.in_transit += state.upstream == NULL
     unlock(&state.lock)
 
 
 cdef void end_growth(State* state, size_t size, Status status) noexcept nogil:
     lock(&state.lock)
-    state.in_transit -= 1
+    state.in_transit -= state.upstream == NULL
     if status == OK:
         store(&state.peak_reserved, max(state.peak_reserved, state.reserved))
     else:
@@ -242,10 +246,8 @@ cdef Status add_slab(Job* job, size_t needed, size_t room) noexcept nogil:
     cdef bint may_share = job.effort == GROW and job.plan.zone != SMALL
     cdef size_t size = slab_size(state, needed, room) if may_share else needed
     cdef Allocation* slab = NULL
-    cdef Request request = job.request[0]
-    request.may_wait = request.may_wait and job.effort != GROW
     begin_growth(state, size)
-    cdef Status status = take_slab(state, request, size, &slab)
+    cdef Status status = take_slab(state, job.request, size, &slab)
     end_growth(state, size, status)
     if status != OK:
         return status

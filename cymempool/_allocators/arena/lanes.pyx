@@ -8,7 +8,7 @@ from cymempool._base.atomic cimport load
 from cymempool._base.clock cimport now
 from cymempool._base.lock cimport lock, unlock
 from cymempool._base.table cimport Entry, table_after, table_insert, table_remove
-from cymempool._core.siblings cimport GRAPH_HELD, NOTHING, QUEUED_WORK
+from cymempool._core.siblings cimport CAPTURE_HELD, GRAPH_HELD, NOTHING, QUEUED_WORK
 from cymempool._driver.timeline cimport GRAPH, has_passed, hold, is_worth_waiting_for, let_go
 
 
@@ -118,8 +118,8 @@ cdef Outlook outlook_of(State* state) noexcept nogil:
     while lane != NULL and outlook != QUEUED_WORK:
         if not is_empty(&lane.blocks):
             if is_worth_waiting_for(lane.timeline):
-                outlook = QUEUED_WORK
+                outlook = max(outlook, CAPTURE_HELD if load(&lane.timeline.owed) else QUEUED_WORK)
             elif lane.timeline.kind == GRAPH:
-                outlook = GRAPH_HELD
+                outlook = max(outlook, GRAPH_HELD)
         lane = lane_after(state, lane)
     return outlook

@@ -20,7 +20,7 @@ from cymempool._core.deferred cimport (
     defer,
     linger,
 )
-from cymempool._core.siblings cimport GRAPH_HELD, QUEUED_WORK, Outlook, Sibling, enrol, leave
+from cymempool._core.siblings cimport GRAPH_HELD, Outlook, Sibling, enrol, leave
 from cymempool._driver.cuda cimport refusal
 
 
@@ -81,7 +81,7 @@ cdef Progress try_to_retire(Chore* chore, uint64_t round, bint may_run_python) n
     cdef bint has_lanes = state.lanes.count != 0
     cdef bint has_slabs = state.slabs.count != 0
     unlock(&state.lock)
-    if outlook == QUEUED_WORK:
+    if outlook > GRAPH_HELD:
         return WAITS_FOR_STREAM
     if outlook == GRAPH_HELD:
         return WAITS_FOR_GRAPH

@@ -11,7 +11,7 @@ from cymempool._base.table cimport table_find, table_insert, table_remove
 from cymempool._core.contract cimport AllocatorCore
 from cymempool._core.observer cimport OWNER_SLAB
 from cymempool._core.release cimport release
-from cymempool._core.take cimport take
+from cymempool._core.take cimport begin, take_in_general
 from cymempool._driver.timeline cimport immediate
 
 
@@ -26,17 +26,21 @@ cdef size_t slab_size(State* state, size_t needed, size_t room) noexcept nogil:
     return max(needed, round_down(shared, GRANULE))
 
 
-cdef Status take_slab(State* state, Request request, size_t size, Allocation** slab) noexcept nogil:
-    """Outside the lock, as the upstream may run Python."""
+cdef Status take_slab(State* state, Request* asking, size_t size, Allocation** slab) noexcept nogil:
+    """Outside the lock, as the upstream may run Python. Any waiting is left to the arena's request."""
     slab[0] = <Allocation*>malloc(sizeof(Allocation))
     if slab[0] == NULL:
         return NO_RECORDS
+    cdef Request request = asking[0]
+    request.may_wait = False
     request.size = size
     request.alignment = UNIT
     request.timeline = &immediate
     request.owner = OWNER_SLAB
-    cdef Status status = take(<AllocatorCore>state.upstream, request, slab[0])
+    cdef Status status = begin(<AllocatorCore>state.upstream, &immediate, slab[0])
+    status = status or take_in_general(<AllocatorCore>state.upstream, &request, slab[0])
     if status != OK:
+        asking.outlook = request.outlook
         free(slab[0])
     return NO_MEMORY if is_out_of_memory(status) else status
 

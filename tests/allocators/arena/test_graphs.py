@@ -5,7 +5,16 @@ import pytest
 import cymempool as cm
 from tests.simdriver import control
 from tests.support import driver
-from tests.support.memory import MiB, contents, eventually, fill, foreign_stream, reserved_after_trim
+from tests.support.memory import (
+    MiB,
+    contents,
+    eventually,
+    fill,
+    foreign_stream,
+    on_new_thread,
+    reserved_after_trim,
+)
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.gpu
 SIZE = 4 * MiB
@@ -173,3 +182,62 @@ def test_a_capture_that_begins_just_as_its_stream_is_fenced_survives():
     graph.__exit__(None)
     graph.destroy()
     assert reserved_after_trim(arena) == 0
+
+
+@pytest.mark.parametrize("origin", ["before the capture", "an earlier capture"])
+def test_so_does_one_freed_on_a_stream_that_was_first_seen_in_a_capture(origin):
+    arena, handle = cm.Arena(0), driver.create_stream()
+    if origin == "an earlier capture":
+        with driver.Capture(handle) as earlier:
+            buffer = arena.allocate(SIZE, cm.Stream.from_handle(handle))
+        earlier.destroy()
+    else:
+        buffer = arena.allocate(SIZE, cm.SYNC)
+    with driver.Gate(handle):
+        with driver.Capture(handle) as graph:
+            buffer.close(cm.Stream.from_handle(handle))
+        graph.destroy()
+        cm.Stream.from_handle(handle)
+        assert not eventually(lambda: reserved_after_trim(arena) == 0, seconds=0.05)
+
+    assert eventually(lambda: reserved_after_trim(arena) == 0)
+    driver.destroy_stream(handle)
+
+
+def test_but_a_new_stream_with_that_streams_handle_does_not_release_it():
+    run_python(
+        """
+        arena, handle = cm.Arena(0), driver.create_stream()
+        buffer = arena.allocate(4 << 20, cm.SYNC)
+        with driver.Gate(handle):
+            with driver.Capture(handle) as graph:
+                buffer.close(cm.Stream.from_handle(handle))
+            graph.destroy()
+            driver.destroy_stream(handle)
+            assert handle in [driver.create_stream() for _ in range(100)]
+            cm.Stream.from_handle(handle).synchronize()
+            arena.trim_to(0)
+            assert arena.stats().reserved == 4 << 20
+        """
+    )
+
+
+def test_a_capture_does_not_wait_for_its_own_stream_and_says_what_to_do():
+    arena, stream = cm.Arena(0, limit=SIZE), cm.Stream(0)
+    arena.wait_timeout = 1000
+    arena.allocate(SIZE, stream).close()
+    with driver.Capture(stream) as graph, pytest.raises(cm.OutOfMemoryError, match=r"synchronize\(\) before"):
+        arena.allocate(SIZE, stream)
+    graph.destroy()
+
+
+def test_a_per_thread_stream_from_another_thread_is_recorded_as_this_threads_capture():
+    arena = cm.Arena(0)
+    per_thread = on_new_thread(lambda: cm.Stream.from_handle(driver.PER_THREAD))
+    buffer = arena.allocate(SIZE, cm.SYNC)
+    with driver.Capture(driver.PER_THREAD) as graph:
+        buffer.record_stream(per_thread)
+    buffer.close()
+
+    assert reserved_after_trim(arena) == SIZE
+    graph.destroy()

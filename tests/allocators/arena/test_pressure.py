@@ -273,3 +273,57 @@ def test_a_limit_takes_nothing_from_sibling_pools():
         limited.allocate(MiB + 1)
 
     assert sibling.stats().reserved == 4 * MiB
+
+
+def test_a_large_request_can_use_the_rest_of_a_small_blocks_page(device):
+    arena = cm.Arena(device, limit=4 * MiB)
+    small = arena.allocate(256)
+
+    assert arena.allocate(3 * MiB).ptr == small.ptr + small.size
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("nearly_full_device")
+def test_the_handler_can_free_a_siblings_memory_in_many_steps_behind_slow_work():
+    sibling, stream = cm.Arena(0), cm.Stream(0)
+    arena = cm.Arena(0, on_out_of_memory=lambda _: bool(cache) and cache.pop().close() is None)
+    arena.headroom = sibling.headroom = 0
+    cache = [sibling.allocate(MiB, stream) for _ in range(400)]
+    driver.Gate(stream).open_after(0.2)
+
+    assert arena.allocate(300 * MiB).ptr
+    assert 100 < len(cache) < 250
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("nearly_full_device")
+def test_an_arena_of_slabs_does_not_wait_for_itself():
+    upstream = cm.Arena(0)
+    arena = cm.Arena(upstream=upstream)
+    arena.wait_timeout = upstream.wait_timeout = 1000
+    with pytest.raises(cm.OutOfMemoryError):
+        arena.allocate(GiB)
+
+
+@pytest.mark.gpu
+def test_an_arena_of_slabs_waits_for_its_upstreams_pending_frees():
+    upstream, stream = cm.Arena(0, limit=4 * MiB), cm.Stream(0)
+    gate = driver.Gate(stream).open_after(0.1)
+    upstream.allocate(4 * MiB, stream).close()
+
+    assert cm.Arena(upstream=upstream).allocate(4 * MiB).ptr
+    assert gate.is_open
+
+
+@pytest.mark.gpu
+def test_a_long_queue_of_deferred_frees_is_still_drained_before_a_request_fails():
+    arena, stream = cm.Arena(0, limit=2 * MiB), cm.Stream(0)
+    with driver.Gate(stream):
+        for buffer in [arena.allocate(1024) for _ in range(2048)]:
+            buffer.record_stream(stream)
+            buffer.close()
+        arena.trim_to(0)
+    stream.synchronize()
+    arena.wait_timeout = 0
+
+    assert arena.allocate(2 * MiB).ptr
