@@ -57,8 +57,12 @@ def test_empty_and_impossible_sizes(make, stream):
 
 
 def test_an_interior_pointer_is_neither_freed_nor_exported(make, stream):
-    ptr = make.block(make.pool(handle_types=FILE_DESCRIPTOR), 4096, stream)
+    pool = make.pool(handle_types=FILE_DESCRIPTOR)
+    ptr = make.block(pool, 4096, stream)
     assert outcome("cuMemFreeAsync", ptr + 512, stream) == "INVALID_VALUE"
+    # Nor is any pointer, before its pool has been.
+    assert outcome("cuMemPoolExportPointer", ctypes.create_string_buffer(64), ptr) == "INVALID_VALUE"
+    os.close(driver.get("cuMemPoolExportToShareableHandle", pool, FILE_DESCRIPTOR, 0))
     assert outcome("cuMemPoolExportPointer", ctypes.create_string_buffer(64), ptr + 512) == "INVALID_VALUE"
 
 

@@ -50,8 +50,8 @@ driver.call("cuLaunchHostFunc", stream, function, None)
 driver.synchronize(stream)""",
     "exporter freed": """
 ticket = ctypes.create_string_buffer(64)
-driver.call("cuMemPoolExportPointer", ticket, block)
 descriptor = driver.get("cuMemPoolExportToShareableHandle", pool, FILE_DESCRIPTOR, 0)
+driver.call("cuMemPoolExportPointer", ticket, block)
 imported = driver.get("cuMemPoolImportFromShareableHandle", descriptor, FILE_DESCRIPTOR, 0)
 alias = driver.get("cuMemPoolImportPointer", imported, ticket)
 driver.call("cuMemFreeAsync", block, stream)

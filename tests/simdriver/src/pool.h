@@ -25,6 +25,7 @@ struct Pool {
   bool managed = false;
   bool is_default = false;
   bool imported = false;
+  bool exported = false;
   size_t limit = 0;
   Access access;
 

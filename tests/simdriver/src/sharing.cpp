@@ -19,7 +19,12 @@ struct Trailer {
   uint64_t magic;
   size_t size;
   CUmemPoolProps properties;
+  int bus;  // names the device, whose ordinal differs between processes; 0 for the host
 };
+
+int bus_of(int device) {
+  return device == kHost ? 0 : device_attribute(device, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID);
+}
 
 struct Ticket {
   uint64_t file_id;
@@ -54,7 +59,7 @@ struct stat status_of(int file) {
 
 CUresult create_shared_file(Pool& pool, size_t size) {
   pool.file = memfd_create("simulated pool", MFD_CLOEXEC);
-  Trailer trailer{kMagic, size, pool.properties};
+  Trailer trailer{kMagic, size, pool.properties, bus_of(pool.location)};
   bool written = pwrite(pool.file, &trailer, sizeof trailer, serial_position(size, size)) == sizeof trailer;
   return written ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
 }
@@ -82,6 +87,7 @@ API cuMemPoolExportToShareableHandle(void* shared, CUmemoryPool handle, CUmemAll
   int file = fcntl(pool->file, F_DUPFD_CLOEXEC, 0);
   if (file < 0) return CUDA_ERROR_OPERATING_SYSTEM;
   *static_cast<int*>(shared) = file;
+  pool->exported = true;
   return CUDA_SUCCESS;
 }
 
@@ -94,6 +100,10 @@ API cuMemPoolImportFromShareableHandle(CUmemoryPool* handle, void* shared, CUmem
   Trailer trailer;
   off_t position = status_of(file).st_size - off_t{sizeof trailer};
   REQUIRE(pread(file, &trailer, sizeof trailer, position) == sizeof trailer && trailer.magic == kMagic);
+  if (trailer.bus) {
+    int& device = trailer.properties.location.id = 0;
+    while (check_device(device) == CUDA_SUCCESS && bus_of(device) != trailer.bus) ++device;
+  }
 
   auto pool = std::make_shared<Pool>();
   TRY(describe_pool(trailer.properties, *pool));
@@ -111,7 +121,7 @@ API cuMemPoolExportPointer(CUmemPoolPtrExportData* data, CUdeviceptr pointer) {
   TRY(refuse_if_unsafe());
   Ref<Region> block = region_at(pointer);
   REQUIRE(data && block && block->base == pointer && block->pool);
-  REQUIRE(block->pool->file >= 0 && !block->pool->imported);
+  REQUIRE(block->pool->exported);
   write_serial(*block, block->export_serial = block->id);
   Ticket ticket{status_of(block->pool->file).st_ino, block->page_offset, block->size, block->export_serial};
   *data = {};
