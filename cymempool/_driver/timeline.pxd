@@ -38,6 +38,7 @@ cdef struct Timeline "cym_timeline":
     uint64_t fenced    # the newest ticket that has had a fence
     uint64_t passed
     uint64_t owed      # 1 from a failed attempt at a fence until one succeeds
+    uint64_t pooled    # the ticket of the newest free into a driver pool
     uint64_t polled    # the last round in which `has_passed` said no
     Lock lock          # of the fences
     int fence_count

@@ -127,6 +127,9 @@ cdef void retire_fences(Timeline* timeline) noexcept nogil:
     cdef int index
     while timeline.fence_count and cuda.cuEventQuery(timeline.fences[0].event) == OK:
         oldest = timeline.fences[0]
+        # A driver pool cannot trim a free that was only queried. This returns at once.
+        if load(&timeline.passed) < load(&timeline.pooled):
+            cuda.cuEventSynchronize(oldest.event)
         raise_to(&timeline.passed, oldest.ticket)
         for index in range(1, FENCES):
             timeline.fences[index - 1] = timeline.fences[index]
