@@ -1,19 +1,34 @@
 """Allocation from the driver's stream-ordered pools, with no cache in front."""
 
 cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
+from cymempool._allocators.pending cimport any_pending, forget_pending, note_pending, settle
+from cymempool._base.atomic cimport load
 from cymempool._base.gil cimport drop_gil, retake_gil
-from cymempool._base.status cimport CLOSED, NO_MEMORY, OK
+from cymempool._base.status cimport AT_LIMIT, CLOSED, NO_MEMORY, OK
 from cymempool._core.contract cimport IN_STREAM_ORDER, Grant, Request
 from cymempool._core.siblings cimport NOTHING, Outlook, enrol, leave
 from cymempool._driver cimport cuda
-from cymempool._driver.device cimport HOST, Scope, attribute, enter_device, leave_device, open_device
+from cymempool._driver.device cimport (
+    HOST,
+    MAX_DEVICES,
+    attribute,
+    enter_device,
+    free_memory,
+    leave_device,
+    open_device,
+)
 from cymempool._driver.identity cimport service_stream
 from cymempool._driver.timeline cimport IMMEDIATE, Timeline, synchronize, usable_handle
 
 from cymempool._base.errors import UnsupportedError
+
+
+cdef enum:
+    GROWTH = 32 << 20  # what the driver adds to a pool at a time
 
 
 @cython.no_gc_clear
@@ -25,19 +40,26 @@ cdef class DriverPool(Allocator):
             leave(&self._pool.sibling)
 
     cdef int _attach(self, int device, str memory_type, CUmemoryPool handle, bint owning) except -1:
-        """Open the allocator on a pool. An owned pool is destroyed with it, even if this fails."""
+        """Open the allocator on a pool. An owned pool is destroyed with it, even if this fails.
+
+        A pool on the host works through the thread's current device.
+        """
         cdef PoolState* pool = <PoolState*>calloc(1, sizeof(PoolState))
         if pool == NULL:
             raise MemoryError()
         pool.sibling = Sibling(NULL, NULL, 0, device, give_back, destroy)
         pool.handle = handle
-        pool.context_device = max(device, 0)
         pool.owning = owning
+        pool.context_device = HOST
+        try:
+            pool.context_device = open_device(None if device == HOST else device)
+        except BaseException:
+            destroy(&pool.sibling)
+            raise
         enrol(&pool.sibling)
         self._pool = pool
         self._sibling = &pool.sibling
         self._freeing = IN_STREAM_ORDER
-        open_device(pool.context_device)
         return self._open(device, memory_type)
 
     cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:
@@ -47,17 +69,32 @@ cdef class DriverPool(Allocator):
         cdef Status status = enter_stream(self._pool, &timeline, &scope)
         if status != OK:
             return status
-        if self._pool.handle == NULL:
-            status = cuda.cuMemAllocAsync(&ptr, request.size, timeline.handle)
-        else:
-            status = cuda.cuMemAllocFromPoolAsync(&ptr, request.size, self._pool.handle, timeline.handle)
+        status = ask(self._pool, request.size, timeline, &ptr)
+        if is_full(status) and any_pending(&self._pool.pending):
+            request.outlook = settle(&self._pool.pending)
+            status = ask(self._pool, request.size, timeline, &ptr)
         if status == OK and timeline != request.timeline:
             status = synchronize(timeline)
             if status != OK:
                 cuda.cuMemFreeAsync(ptr, timeline.handle)
         leave_device(&scope)
         grant[0] = Grant(ptr, ptr)
-        return NO_MEMORY if cuda.result_of(status) == cuda.CUDA_ERROR_OUT_OF_MEMORY else status
+        if not is_full(status):
+            return status
+        status = self._why_full(request.size)
+        if status == NO_MEMORY:
+            self._trim(0)  # the driver keeps what it had reserved by the time it failed
+        return status
+
+    cdef Status _why_full(self, size_t size) noexcept nogil:
+        """The driver gives one error for a full device and for a pool at its limit."""
+        cdef size_t available = 0
+        if self._limit == SIZE_MAX:
+            return NO_MEMORY
+        if self._device == HOST:
+            return AT_LIMIT
+        free_memory(self._device, &available)
+        return AT_LIMIT if available >= size + GROWTH else NO_MEMORY
 
     cdef Status _deallocate(self, uintptr_t cookie, size_t size, Timeline* timeline) noexcept nogil:
         cdef Scope scope
@@ -65,10 +102,13 @@ cdef class DriverPool(Allocator):
         if status == OK:
             status = cuda.cuMemFreeAsync(cookie, usable_handle(timeline))
             leave_device(&scope)
+        if status == OK:
+            note_pending(&self._pool.pending, timeline)
         return status
 
     cdef Status _trim(self, size_t keep) noexcept nogil:
-        return trim(self._pool, keep) if self._pool != NULL else OK
+        cdef Outlook outlook
+        return OK if self._pool == NULL or load(&self._pool.detached) else trim(self._pool, keep, &outlook)
 
     cdef Status _attribute(self, CUmemPool_attribute which, void* value, bint write) noexcept nogil:
         if self._pool == NULL:
@@ -105,11 +145,22 @@ cdef class DriverPool(Allocator):
 @cython.final
 @cython.no_gc_clear
 cdef class AsyncAllocator(DriverPool):
-    """`cuMemAllocAsync`: the device's current driver pool, with its settings left alone."""
+    """`cuMemAllocAsync`: the device's current driver pool, with its settings left alone.
 
-    def __init__(self, device=None):
+    `label` changes what `memory_type` reports and nothing else: the memory is the device's.
+    """
+
+    cdef str _label
+
+    def __init__(self, device=None, *, str label not None="cuda"):
         self._check_unopened()
+        self._label = label
         self._attach(open_pool_device(device), "cuda", NULL, False)
+
+    @property
+    def memory_type(self):
+        """The label: "cuda" or "cuda-managed"."""
+        return self._label
 
 
 cdef int open_pool_device(device) except -2:
@@ -121,19 +172,41 @@ cdef int open_pool_device(device) except -2:
     return ordinal
 
 
+cdef Status ask(PoolState* pool, size_t size, Timeline* timeline, cuda.CUdeviceptr* ptr) noexcept nogil:
+    if pool.handle == NULL:
+        return cuda.cuMemAllocAsync(ptr, size, timeline.handle)
+    return cuda.cuMemAllocFromPoolAsync(ptr, size, pool.handle, timeline.handle)
+
+
+cdef bint is_full(Status status) noexcept nogil:
+    return status > OK and cuda.result_of(status) == cuda.CUDA_ERROR_OUT_OF_MEMORY
+
+
 cdef Status enter_stream(PoolState* pool, Timeline** timeline, Scope* scope) noexcept nogil:
     """The driver needs a stream even for SYNC, so the service stream takes its place."""
-    cdef Status status = service_stream(pool.context_device, timeline) if timeline[0].kind == IMMEDIATE else OK
+    cdef bint unordered = timeline[0].kind == IMMEDIATE
+    cdef Status status = service_stream(pool.context_device, timeline) if unordered else OK
     return status or enter_device(timeline[0].device, scope)
 
 
 cdef Status enter_pool(PoolState* pool, Scope* scope, CUmemoryPool* handle) noexcept nogil:
+    if load(&pool.detached):
+        return CLOSED
     handle[0] = pool.handle
     cdef Status status = cuda.cuDeviceGetMemPool(handle, pool.context_device) if pool.handle == NULL else OK
     return status or enter_device(pool.context_device, scope)
 
 
-cdef Status trim(PoolState* pool, size_t keep) noexcept nogil:
+cdef Status set_access(CUmemoryPool handle, int device, bint allowed) noexcept nogil:
+    cdef cuda.CUmemAccessDesc access
+    memset(&access, 0, sizeof(access))
+    access.location.type = cuda.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = device
+    access.flags = cuda.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if allowed else cuda.CU_MEM_ACCESS_FLAGS_PROT_NONE
+    return cuda.cuMemPoolSetAccess(handle, &access, 1)
+
+
+cdef Status trim(PoolState* pool, size_t keep, Outlook* outlook) noexcept nogil:
     cdef Scope scope
     cdef CUmemoryPool handle = NULL
     cdef Timeline* service = NULL
@@ -144,6 +217,7 @@ cdef Status trim(PoolState* pool, size_t keep) noexcept nogil:
     # The driver counts a free as done only once the host has seen its stream finish.
     if cuda.cuStreamQuery(service.handle) == OK:
         status = synchronize(service)
+    outlook[0] = settle(&pool.pending)
     status = status or cuda.cuMemPoolTrimTo(handle, keep)
     retake_gil(dropped)
     leave_device(&scope)
@@ -151,14 +225,34 @@ cdef Status trim(PoolState* pool, size_t keep) noexcept nogil:
 
 
 cdef Outlook give_back(Sibling* sibling) noexcept nogil:
-    trim(<PoolState*>sibling, 0)
-    return NOTHING
+    cdef Outlook outlook = NOTHING
+    trim(<PoolState*>sibling, 0, &outlook)
+    return outlook
+
+
+cdef void revoke_peers(PoolState* pool) noexcept nogil:
+    """The driver hands a destroyed pool's peer access on to the next pool that gets its handle.
+
+    Access stays if a peer could still be using the memory.
+    """
+    cdef uint64_t used = 1
+    cdef int device
+    settle(&pool.pending)
+    cuda.cuMemPoolGetAttribute(pool.handle, cuda.CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used)
+    if used or any_pending(&pool.pending):
+        return
+    for device in range(MAX_DEVICES):
+        if pool.peers >> device & 1:
+            set_access(pool.handle, device, False)
 
 
 cdef void destroy(Sibling* sibling) noexcept nogil:
     cdef PoolState* pool = <PoolState*>sibling
     cdef Scope scope
-    if pool.owning and enter_device(HOST, &scope) == OK:
+    if pool.owning and enter_device(pool.context_device, &scope) == OK:
+        if pool.peers:
+            revoke_peers(pool)
         cuda.cuMemPoolDestroy(pool.handle)  # returns at once; frees in flight keep their memory
         leave_device(&scope)
+    forget_pending(&pool.pending)
     free(pool)

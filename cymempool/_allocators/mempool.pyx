@@ -3,56 +3,370 @@
 cimport cython
 from libc.stdint cimport UINT64_MAX, uint64_t
 from libc.string cimport memset
+from posix.unistd cimport usleep
 
-from cymempool._allocators.driver_pool cimport DriverPool, open_pool_device
-from cymempool._base.status cimport Status
+from cymempool._allocators.driver_pool cimport enter_pool, is_full, open_pool_device, set_access
+from cymempool._base.atomic cimport load, store
+from cymempool._base.status cimport OK, Status
 from cymempool._driver cimport cuda
-from cymempool._driver.device cimport Scope, enter_device, leave_device
+from cymempool._driver.device cimport (
+    HOST,
+    attribute,
+    check_device,
+    check_peers,
+    enter_device,
+    leave_device,
+    open_device,
+)
 from cymempool._driver.failure cimport check
+from cymempool._driver.loader cimport start
+from cymempool._driver.stream cimport no_stream
 
-from cymempool._base.sizes import parse_size
+import os
+from _weakref import ref
+
+from cymempool._base.errors import ClosedError, OutOfMemoryError, UnsupportedError, describe_device
+from cymempool._base.sizes import as_integer, format_size, parse_size
 from cymempool._driver.device import device_capacity
+from cymempool._driver.features import require, usable_features
+
+cdef dict owners = {}  # handle -> a weak reference to the MemPool that will destroy it
 
 
 @cython.no_gc_clear
 cdef class MemPool(DriverPool):
-    """A driver pool (`CUmemoryPool`), destroyed with its last holder.
+    """A driver pool (`CUmemoryPool`), destroyed with its last holder. Pools are equal if their handles are.
 
-    At each synchronization the driver gives back what is idle above `release_threshold`.
-    None keeps everything.
+    `pinned` gives page-locked host memory, on `numa_node` if one is named, and `managed` gives managed
+    memory. `limit` caps the bytes in use, and `initial_size` bytes are reserved at once. At each
+    synchronization the driver gives back what is idle above `release_threshold`; None keeps everything.
+    A `shareable` pool and its buffers can be passed through `multiprocessing`, with no copy.
     """
 
-    def __init__(self, device=None, *, release_threshold=None):
+    def __init__(
+        self,
+        device=None,
+        *,
+        limit=None,
+        pinned=False,
+        managed=False,
+        numa_node=None,
+        release_threshold=None,
+        initial_size=0,
+        shareable=False,
+    ):
         self._check_unopened()
-        cdef int ordinal = open_pool_device(device)
-        cdef uint64_t threshold = UINT64_MAX
-        if release_threshold is not None:
-            threshold = parse_size(release_threshold, lambda: device_capacity(ordinal))
+        check_kind(pinned, managed, numa_node, limit, shareable)
+        cdef int ordinal = choose_device(device, pinned)
+
+        def size_of(setting):
+            return UINT64_MAX if setting is None else parse_size(setting, lambda: device_capacity(ordinal))
+
+        cdef uint64_t most = size_of(limit)
+        cdef uint64_t threshold = size_of(release_threshold)
+        cdef uint64_t initial = 0 if initial_size is None else size_of(initial_size)
+        for name, bound in (("limit", most), ("release_threshold", threshold)):
+            if initial > bound:
+                raise ValueError(
+                    f"initial_size ({format_size(initial)}) is more than {name} ({format_size(bound)})"
+                )
         cdef cuda.CUmemPoolProps properties
-        memset(&properties, 0, sizeof(properties))
-        properties.allocType = cuda.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cuda.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = ordinal
-        cdef cuda.CUmemoryPool handle = NULL
-        cdef Scope scope
-        check(enter_device(ordinal, &scope))
-        cdef Status status = cuda.cuMemPoolCreate(&handle, &properties)
-        leave_device(&scope)
-        check(status)
-        self._attach(ordinal, "cuda", handle, True)
+        describe(&properties, ordinal, managed, numa_node, shareable)
+        if limit is not None:
+            require("pool-limit", "a MemPool with a limit")
+            # To the driver 0 means no limit, and it refuses one that its addresses cannot hold.
+            cuda.set_CUmemPoolProps_maxSize(&properties, min(most or 1, device_capacity(ordinal)))
+            self._limit = most
+        cdef cuda.CUmemoryPool handle = create(&properties, ordinal)
+        memory_type = "cuda-pinned" if pinned else "cuda-managed" if managed else "cuda"
+        self._attach(ordinal, memory_type, handle, True)
+        owners[<size_t>handle] = ref(self)
+        self._share_id = os.urandom(16) if shareable else None
         check(self._attribute(cuda.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold, True))
+        self._open_to_devices()
+        if initial:
+            self.allocate(initial, no_stream).close()
+            self._ledger.peak_used = self._ledger.total_count = 0
+
+    def __dealloc__(self):
+        if self._pool != NULL and self._pool.owning:
+            owners.pop(<size_t>self._pool.handle, None)
 
     @staticmethod
     def default(device=None):
-        """The device's default pool. It is never destroyed, and its settings are left as they are."""
-        cdef int ordinal = open_pool_device(device)
+        """The default pool of a device, or the pinned one of HOST.
+
+        It is never destroyed, and its release threshold is left as it is.
+        """
+        cdef int ordinal = check_device(device)
         cdef cuda.CUmemoryPool handle = NULL
-        check(cuda.cuDeviceGetDefaultMemPool(&handle, ordinal))
+        cdef cuda.CUmemLocation host
+        if ordinal == HOST:
+            require("host-pool", "the host's default pool")
+            open_pool_device(None)
+            host.type, host.id = cuda.CU_MEM_LOCATION_TYPE_HOST, 0
+            check(cuda.cuMemGetDefaultMemPool(&handle, &host, cuda.CU_MEM_ALLOCATION_TYPE_PINNED))
+        else:
+            check(cuda.cuDeviceGetDefaultMemPool(&handle, open_pool_device(ordinal)))
         cdef MemPool pool = MemPool.__new__(MemPool)
-        pool._attach(ordinal, "cuda", handle, False)
+        pool._attach(ordinal, "cuda-pinned" if ordinal == HOST else "cuda", handle, False)
+        pool._open_to_devices()
+        return pool
+
+    @staticmethod
+    def from_handle(handle, *, owning=False):
+        """Wrap a `CUmemoryPool`, given as an integer or as that of `cuda.bindings`.
+
+        With `owning` it is destroyed with its last holder here. Without, it must outlive them all.
+        """
+        from cymempool._driver.pointers import locate_pool
+
+        if not isinstance(handle, (bool, float)) and hasattr(handle, "__int__"):
+            handle = int(handle)
+        if not 4096 <= as_integer(handle, "a pool handle") < 2**63:
+            raise ValueError(f"{handle} cannot be a pool handle")
+        cdef cuda.CUmemoryPool raw = <cuda.CUmemoryPool><size_t>handle
+        cdef MemPool pool = MemPool.__new__(MemPool)
+        pool._owner = owner_of(raw)
+        if pool._owner is None:
+            device, memory_type = locate_pool(handle)
+        elif owning:
+            raise ValueError(f"the pool {handle:#x} is already owned by a MemPool; detach() that one first")
+        else:
+            device, memory_type = pool._owner._device, pool._owner._memory_type
+            pool._limit = pool._owner._limit
+        pool._attach(device, memory_type, raw, owning)
+        if owning:
+            owners[handle] = ref(pool)
         return pool
 
     @property
     def handle(self):
-        """The `CUmemoryPool` as an integer."""
-        return <size_t>self._pool.handle if self._pool != NULL else 0
+        """The `CUmemoryPool` as an integer: 0 once detached."""
+        return 0 if self._pool == NULL or load(&self._pool.detached) else <size_t>self._pool.handle
+
+    @property
+    def attributes(self):
+        """The driver's attributes of the pool, as typed properties."""
+        from cymempool._allocators.attributes import PoolAttributes
+
+        return PoolAttributes(self)
+
+    def detach(self):
+        """Close this object and return the handle, which is now the caller's to destroy.
+
+        Live buffers stay valid.
+        """
+        with cython.critical_section(self):
+            handle = <size_t>self._live_handle()
+            store(&self._pool.detached, 1)
+        self.close()
+        if self._pool.owning:
+            self._pool.owning = False
+            owners.pop(handle, None)
+        with nogil:
+            while load(&self._pool.sibling.holders) > 1:  # another pool is trimming this one
+                usleep(100)
+        return handle
+
+    def enable_access_from(self, *devices):
+        """Let these devices read and write the pool's memory, that of live buffers included."""
+        self._set_access(devices, True)
+
+    def disable_access_from(self, *devices):
+        """Undo `enable_access_from`. No work on these devices may still be using the memory."""
+        self._set_access(devices, False)
+
+    def is_accessible_from(self, device):
+        """Whether a device, or HOST, can read and write the pool's memory."""
+        cdef cuda.CUmemLocation location
+        cdef cuda.CUmemAccess_flags flags
+        cdef Scope scope
+        self._live_handle()
+        location.type, location.id = cuda.CU_MEM_LOCATION_TYPE_DEVICE, check_device(device)
+        if location.id == HOST or self._memory_type == "cuda-managed":
+            return self._host_accessible
+        cdef CUmemoryPool handle = self._enter(&scope)
+        cdef Status status = cuda.cuMemPoolGetAccess(&flags, handle, &location)
+        leave_device(&scope)
+        check(status)
+        return flags == cuda.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+
+    def __eq__(self, other):
+        if not isinstance(other, MemPool):
+            return NotImplemented
+        return self is other or self.handle == other.handle != 0
+
+    def __hash__(self):
+        return hash(<size_t>self._pool.handle if self._pool != NULL else 0)
+
+    def __reduce__(self):
+        if self._share_id is None:
+            raise TypeError("only a MemPool made with shareable=True can be pickled")
+        from cymempool._allocators.sharing import reduce_pool
+
+        return reduce_pool(self)
+
+    def _read(self, int which, bint wide):
+        """An attribute that the driver keeps in 64 bits if `wide`, or else in an int."""
+        cdef uint64_t large = 0
+        cdef int small = 0
+        self._live_handle()
+        cdef void* value = <void*>&large if wide else <void*>&small
+        check(self._attribute(<cuda.CUmemPool_attribute>which, value, False))
+        if wide:
+            return large
+        return small
+
+    def _write(self, int which, bint wide, uint64_t value):
+        cdef int small = value != 0
+        self._live_handle()
+        cdef void* stored = <void*>&value if wide else <void*>&small
+        check(self._attribute(<cuda.CUmemPool_attribute>which, stored, True))
+
+    cdef object _reduce_buffer(self, buffer):
+        if self._share_id is None:
+            return DriverPool._reduce_buffer(self, buffer)
+        from cymempool._allocators.sharing import reduce_buffer
+
+        return reduce_buffer(self, buffer)
+
+    cdef CUmemoryPool _live_handle(self) except NULL:
+        if self._pool == NULL or load(&self._pool.detached):
+            raise ClosedError("this MemPool has no handle: it has been detached")
+        return self._pool.handle
+
+    cdef CUmemoryPool _enter(self, Scope* scope) except NULL:
+        cdef CUmemoryPool handle = self._live_handle()
+        check(enter_pool(self._pool, scope, &handle))
+        return handle
+
+    cdef int _set_access(self, tuple devices, bint allowed) except -1:
+        cdef Scope scope
+        cdef Status status
+        cdef CUmemoryPool handle = self._live_handle()
+        cdef uint64_t bit
+        cdef int peer
+        for peer in check_peers(devices, self._device, allowed):
+            if self._memory_type == "cuda-managed":
+                if not allowed:
+                    raise UnsupportedError("every device has access to managed memory, always")
+                continue
+            self._enter(&scope)
+            with nogil:
+                status = set_access(handle, peer, allowed)
+            leave_device(&scope)
+            check(status)
+            bit = <uint64_t>(self._device != HOST) << peer
+            self._pool.peers = self._pool.peers | bit if allowed else self._pool.peers & ~bit
+        return 0
+
+    cdef int _open_to_devices(self) except -1:
+        """The driver starts a pool on the host with no device able to reach it."""
+        return self._set_access(tuple(range(start())), True) if self._device == HOST else 0
+
+
+ATTRIBUTE_NUMBERS = {
+    "reuse_follow_event_dependencies": cuda.CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES,
+    "reuse_allow_opportunistic": cuda.CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC,
+    "reuse_allow_internal_dependencies": cuda.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES,
+    "release_threshold": cuda.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+    "reserved_mem_current": cuda.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+    "reserved_mem_high": cuda.CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH,
+    "used_mem_current": cuda.CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
+    "used_mem_high": cuda.CU_MEMPOOL_ATTR_USED_MEM_HIGH,
+    "allocation_type": cuda.CU_MEMPOOL_ATTR_ALLOCATION_TYPE,
+    "export_handle_types": cuda.CU_MEMPOOL_ATTR_EXPORT_HANDLE_TYPES,
+    "location_id": cuda.CU_MEMPOOL_ATTR_LOCATION_ID,
+    "location_type": cuda.CU_MEMPOOL_ATTR_LOCATION_TYPE,
+    "max_pool_size": cuda.CU_MEMPOOL_ATTR_MAX_POOL_SIZE,
+    "hw_decompress_enabled": cuda.CU_MEMPOOL_ATTR_HW_DECOMPRESS_ENABLED,
+}
+
+
+cdef MemPool owner_of(CUmemoryPool handle):
+    reference = owners.get(<size_t>handle)
+    return None if reference is None else reference()
+
+
+cdef int check_kind(bint pinned, bint managed, numa_node, limit, bint shareable) except -1:
+    if pinned and managed:
+        raise ValueError("a MemPool is pinned or managed, not both")
+    if managed and (shareable or limit is not None):
+        raise ValueError(f"the driver's managed pools cannot {'be shared' if shareable else 'have a limit'}")
+    if numa_node is not None and not pinned:
+        raise ValueError("numa_node places host memory, so it needs pinned=True")
+    if numa_node is not None and not 0 <= as_integer(numa_node, "numa_node") < 2**31:
+        raise ValueError(f"numa_node is the number of a node, from 0, not {numa_node}")
+    return 0
+
+
+cdef int choose_device(device, bint pinned) except -2:
+    cdef int ordinal = HOST if pinned and device is None else check_device(device)
+    if pinned and ordinal != HOST:
+        raise ValueError("pinned memory is on the host; use MemPool(HOST, pinned=True)")
+    if ordinal == HOST and not pinned:
+        raise ValueError("a MemPool on the host needs pinned=True; for ordinary memory use Arena(HOST)")
+    open_pool_device(None if ordinal == HOST else ordinal)
+    return ordinal
+
+
+cdef int describe(cuda.CUmemPoolProps* properties, int device, bint managed, node, bint shareable) except -1:
+    cdef int worker = open_device(None if device == HOST else device)
+    memset(properties, 0, sizeof(cuda.CUmemPoolProps))
+    properties.allocType = cuda.CU_MEM_ALLOCATION_TYPE_PINNED
+    if managed:
+        require("managed-pool", "a managed MemPool")
+        need(worker, cuda.CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, "managed pools")
+        properties.allocType = cuda.CU_MEM_ALLOCATION_TYPE_MANAGED
+    if shareable:
+        properties.handleTypes = cuda.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        supported = attribute(worker, cuda.CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES)
+        if not supported & properties.handleTypes:
+            raise UnsupportedError(f"device {worker} cannot share pools between processes")
+    if device != HOST:
+        properties.location.type, properties.location.id = cuda.CU_MEM_LOCATION_TYPE_DEVICE, device
+    elif node is None and not shareable and "host-pool" in usable_features():
+        need(worker, cuda.CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED, "pinned pools")
+        properties.location.type = cuda.CU_MEM_LOCATION_TYPE_HOST
+    else:  # only a pool on a node can be shared
+        require("numa-pool", "a pinned MemPool")
+        need(worker, cuda.CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED, "pinned pools on a NUMA node")
+        properties.location.type = cuda.CU_MEM_LOCATION_TYPE_HOST_NUMA
+        if node is None:
+            node = max(attribute(worker, cuda.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID), 0)
+        properties.location.id = node
+    return 0
+
+
+cdef int need(int device, cuda.CUdevice_attribute which, str what) except -1:
+    if not attribute(device, which):
+        raise UnsupportedError(f"{describe_device(device)} does not support {what}")
+    return 0
+
+
+cdef CUmemoryPool create(cuda.CUmemPoolProps* properties, int device) except NULL:
+    cdef CUmemoryPool handle = NULL
+    cdef Scope scope
+    cdef Status status
+    check(enter_device(open_device(None if device == HOST else device), &scope))
+    with nogil:
+        status = cuda.cuMemPoolCreate(&handle, properties)
+    leave_device(&scope)
+    if is_full(status):
+        raise no_address_space()
+    if status > OK and cuda.result_of(status) == cuda.CUDA_ERROR_INVALID_VALUE and device == HOST:
+        if properties.location.type == cuda.CU_MEM_LOCATION_TYPE_HOST_NUMA:
+            raise ValueError(f"the driver can make no pool on NUMA node {properties.location.id}")
+    check(status)
+    return handle
+
+
+cdef object no_address_space():
+    return OutOfMemoryError(
+        "cannot create a MemPool: the driver has no address space left for it; "
+        "drop other pools, give this one a limit, or raise `ulimit -v`",
+        0,
+        None,
+        None,
+    )

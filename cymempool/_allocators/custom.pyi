@@ -1,0 +1,29 @@
+from collections.abc import Callable
+from typing import final
+
+from typing_extensions import disjoint_base
+
+from cymempool._core.allocator import Allocator
+
+MEMORY_TYPES: tuple[str, ...]
+
+@disjoint_base
+class Borrowed(Allocator): ...
+
+@disjoint_base
+class CustomAllocator(Borrowed):
+    _adopts_foreign: bool
+    def __init__(
+        self,
+        allocate: Callable[..., int],
+        deallocate: Callable[..., object],
+        *,
+        device: int | None = None,
+        memory_type: str = "cuda",
+        stream_ordered: bool = False,
+        alignment: int = 256,
+    ) -> None: ...
+
+@final
+class TableAllocator(Borrowed):
+    def __init__(self, capsule: object) -> None: ...

@@ -1,0 +1,72 @@
+"""The driver's allocation calls that have no pool and no stream."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from cymempool._allocators.driver_pool cimport is_full
+from cymempool._base.gil cimport drop_gil, retake_gil
+from cymempool._base.status cimport NO_MEMORY, OK, Status
+from cymempool._core.allocator cimport Allocator
+from cymempool._core.contract cimport OUTSIDE_FREES, Grant, Request
+from cymempool._driver cimport cuda
+from cymempool._driver.device cimport HOST, Scope, attribute, enter_device, leave_device, open_device
+from cymempool._driver.timeline cimport Timeline
+
+from cymempool._base.errors import UnsupportedError
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class PlainAllocator(Allocator):
+    """`cuMemAlloc`, `cuMemAllocManaged` or `cuMemHostAlloc`, by memory type.
+
+    Their frees wait for the whole device, so they are left to the next allocation or trim.
+    """
+
+    cdef int _context_device
+    cdef bint _managed
+
+    def __init__(self, str memory_type not None, device=None):
+        self._check_unopened()
+        cdef bint pinned = memory_type == "cuda-pinned"
+        self._managed = memory_type == "cuda-managed"
+        self._context_device = open_device(None if pinned and device == HOST else device)
+        if self._context_device == HOST:
+            raise ValueError(f"{memory_type} memory needs a device, and not HOST")
+        if self._managed and not attribute(self._context_device, cuda.CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY):
+            raise UnsupportedError(f"device {self._context_device} does not support managed memory")
+        self._freeing = OUTSIDE_FREES
+        self._open(HOST if pinned else self._context_device, memory_type)
+
+    cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:
+        cdef cuda.CUdeviceptr ptr = 0
+        cdef void* host = NULL
+        cdef Scope scope
+        cdef Status status = enter_device(self._context_device, &scope)
+        if status != OK:
+            return status
+        cdef void* dropped = drop_gil()
+        if self._device == HOST:
+            status = cuda.cuMemHostAlloc(
+                &host, request.size, cuda.CU_MEMHOSTALLOC_PORTABLE | cuda.CU_MEMHOSTALLOC_DEVICEMAP
+            )
+            ptr = <uintptr_t>host
+        elif self._managed:
+            status = cuda.cuMemAllocManaged(&ptr, request.size, cuda.CU_MEM_ATTACH_GLOBAL)
+        else:
+            status = cuda.cuMemAlloc(&ptr, request.size)
+        retake_gil(dropped)
+        leave_device(&scope)
+        grant[0] = Grant(ptr, ptr)
+        return NO_MEMORY if is_full(status) else status
+
+    cdef Status _deallocate(self, uintptr_t cookie, size_t size, Timeline* timeline) noexcept nogil:
+        cdef Scope scope
+        cdef Status status = enter_device(self._context_device, &scope)
+        if status != OK:
+            return status
+        cdef void* dropped = drop_gil()
+        status = cuda.cuMemFreeHost(<void*>cookie) if self._device == HOST else cuda.cuMemFree(cookie)
+        retake_gil(dropped)
+        leave_device(&scope)
+        return status
