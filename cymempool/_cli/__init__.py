@@ -14,6 +14,7 @@ from cymempool._cli.errors import FAILED, WRONG_CALL, UsageError, say
 _COMMANDS = {
     "info": "show the header, driver, devices, features and named allocators",
     "replay": "replay an allocation trace on one or more allocators",
+    "perftest": "time copies between two allocators' buffers, or allocation itself",
     "report": "show who held the memory in a trace, at its peak and at its end",
 }
 
