@@ -8,7 +8,8 @@ from cymempool._base.lock cimport Lock, lock, unlock
 from cymempool._core.contract cimport Use
 from cymempool._core.siblings cimport NOTHING, QUEUED_WORK, Outlook
 from cymempool._core.uses cimport drop_use, new_use
-from cymempool._driver.timeline cimport Timeline, has_passed, hold, is_worth_waiting_for, seal, ticket
+from cymempool._driver.debts cimport seal
+from cymempool._driver.timeline cimport Timeline, has_passed, hold, is_worth_waiting_for, ticket
 
 
 cdef enum:
