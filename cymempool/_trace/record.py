@@ -7,6 +7,7 @@ import warnings
 from contextlib import AbstractContextManager
 
 from cymempool._core.allocator import Allocator
+from cymempool._trace.logfile import close_log, open_log
 from cymempool._trace.recorder import Recorder
 
 
@@ -17,7 +18,8 @@ def record_trace(
 
     It covers every thread and library, and every allocator unless one is given. With `stacks`, each
     allocation also names the line of the program that asked for it. If a write fails, as on a full disk,
-    the log ends there with a `RuntimeWarning` and the job goes on.
+    the log ends there with a `RuntimeWarning` and the job goes on. A file that another recording is
+    writing is refused with an `OSError`.
     """
     if allocator is not None and not isinstance(allocator, Allocator):
         raise TypeError(f"allocator must be an Allocator or None, not {type(allocator).__name__}")
@@ -39,7 +41,7 @@ class _Recording(AbstractContextManager[None]):
     def __enter__(self) -> None:
         if self._running is not None:
             raise RuntimeError(f"already recording to {self._path}")
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        descriptor = open_log(self._path)
         try:
             recorder = Recorder(descriptor, self._allocator, self._stacks)
             flusher = threading.Thread(
@@ -47,7 +49,7 @@ class _Recording(AbstractContextManager[None]):
             )
             flusher.start()
         except Exception:
-            os.close(descriptor)
+            close_log(descriptor)
             raise
         self._running = recorder, flusher, os.getpid()
         atexit.register(self.__exit__)  # This also keeps the recorder alive.
@@ -67,7 +69,7 @@ class _Recording(AbstractContextManager[None]):
         """The warning comes from this thread, so that it cannot raise in the job even under `-W error`."""
         error = recorder.flush_until_stopped()
         try:
-            os.close(descriptor)
+            close_log(descriptor)
         except OSError as late:  # A network file system may say only now that it is full.
             error = error or late.errno or 0
         if error:

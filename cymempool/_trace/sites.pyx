@@ -7,6 +7,7 @@ callback would have its exception, such as KeyboardInterrupt, thrown away.
 import os
 import re
 import sys
+import sysconfig
 
 
 cdef extern from "Python.h":
@@ -16,8 +17,11 @@ cdef enum:
     MAX_CACHED_FILES = 8192
 
 cdef dict program_files = {}
-cdef str STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-cdef str OWN_PACKAGE = sys.modules["cymempool"].__path__[0] + os.sep
+cdef tuple NOT_THE_PROGRAM = (
+    os.path.dirname(os.__file__) + os.sep,
+    sys.modules["cymempool"].__path__[0] + os.sep,
+    sysconfig.get_path("scripts") + os.sep,  # A command's launcher is on every stack, and so tells nothing.
+)
 cdef object INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]|/lib/python3\.\d+t?/|^<frozen ")
 cdef object SITE = re.compile(r"(.*):(\d{1,9}) in (.*)")
 
@@ -28,7 +32,7 @@ cpdef bint is_program_file(str filename) except -1:
     if verdict is None:
         if len(program_files) >= MAX_CACHED_FILES:
             program_files.clear()
-        verdict = not (filename.startswith((STANDARD_LIBRARY, OWN_PACKAGE)) or INSTALLED.search(filename))
+        verdict = not (filename.startswith(NOT_THE_PROGRAM) or INSTALLED.search(filename))
         program_files[filename] = verdict
     return verdict
 

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -11,6 +12,7 @@ import time
 import pytest
 
 import cymempool as cm
+from cymempool._trace.sites import is_program_file
 from cymempool._trace.summary import summarize
 from tests.trace.logs import DATA, MIB, read
 
@@ -242,3 +244,37 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path):
     with pytest.raises(FileNotFoundError), cm.record_trace(tmp_path / "nowhere" / "trace.csv"):
         pass
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_that_is_being_recorded_to_is_refused_and_left_whole(path, arena):
+    path.write_text("an older and longer log\n" * 100)
+    with cm.record_trace(path):
+        kept = arena.allocate(100)
+        with pytest.raises(OSError, match="another recording is writing"), cm.record_trace(path):
+            pass
+        other_rank = run_job(path, "with cm.record_trace(path): arena.allocate(7).close()")
+        kept.close()
+
+    assert "another recording is writing" in other_rank.stderr
+    assert [row["Size"] for row in rows(path)] == ["100", "100"]
+
+
+def test_a_child_that_outlives_a_killed_job_does_not_keep_its_file(path):
+    body = """
+        import time
+        job = os.getpid()
+        with cm.record_trace(path):
+            if os.fork():
+                os.kill(job, 9)
+        while os.getppid() == job:
+            time.sleep(0.01)
+        with cm.record_trace(path):
+            arena.allocate(5).close()
+    """
+    run_job(path, body)
+    assert [row["Size"] for row in rows(path)] == ["5", "5"]
+
+
+def test_an_installed_commands_launcher_is_not_taken_for_the_program():
+    assert not is_program_file(os.path.join(sysconfig.get_path("scripts"), "serve"))
+    assert is_program_file("/home/user/bin/serve")
