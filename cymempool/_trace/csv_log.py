@@ -64,6 +64,11 @@ def read_csv_log(name: str, data: IO[bytes], on_block: Callable[[], None]) -> li
         notes.append(f"line {line} is cut short, as when a job is killed, and was left out")
     if rows.untimed_line:
         notes.append(f"line {rows.untimed_line} has no time as HH:MM:SS, so events are numbered, not timed")
+    if rows.backward_line:
+        notes.append(
+            f"time runs backwards at line {rows.backward_line}; events are taken in the file's order, "
+            "so if its rows were sorted, these figures are wrong"
+        )
     timed = not rows.untimed_line
     return [builder.finish(name, device, timed, notes) for device, builder in rows.builders.items()]
 

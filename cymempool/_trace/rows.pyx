@@ -17,6 +17,7 @@ cdef enum:
     PER_THREAD_STREAM = 2  # one handle, but a different stream on each thread
     MAX_DEVICE = 1023
     DAY = 86400
+    RACE = 1  # Seconds by which another thread's row may come late.
     CLOCK_CHANGE = 3660  # A longer step back than the end of summer time means that midnight has passed.
 
 cdef str VERSION = str(FORMAT_VERSION)
@@ -29,7 +30,9 @@ cdef class RowReader:
     cdef readonly dict builders
     cdef readonly bint cut_short  # whether the row that was refused only lacks its end
     cdef readonly uint32_t untimed_line  # the first line whose time cannot be read, or 0
-    cdef bint timed
+    cdef readonly uint32_t backward_line  # the first line that is out of order, or 0
+    cdef bint timed, went_back
+    cdef list previous
     cdef dict names
     cdef dict builders_by_cell
     cdef Py_ssize_t width, needed, current
@@ -69,6 +72,8 @@ cdef class RowReader:
                 self.add(row)
                 if not self.timed and not self.untimed_line:
                     self.untimed_line = lines_before + reader.line_num
+                if self.went_back and not self.backward_line:
+                    self.backward_line = lines_before + reader.line_num
             except ValueError as error:
                 if not "".join(row).strip():
                     continue
@@ -126,8 +131,13 @@ cdef class RowReader:
             self.timed = False
             return
         cdef double step = now - self.clock if self.clock >= 0 else 0
-        self.elapsed += max(step + DAY if step < -CLOCK_CHANGE else step, 0)
+        if step < -CLOCK_CHANGE:
+            step += DAY
+        elif step < 0 and (step < -RACE or text(row, self.thread) == text(self.previous, self.thread)):
+            self.went_back = True
+        self.elapsed += max(step, 0)
         self.clock = now
+        self.previous = row
 
 
 cdef str text(list row, Py_ssize_t position):

@@ -234,3 +234,13 @@ def test_a_later_format_is_refused_by_name(tmp_path):
     path = write_log(tmp_path, [our_row("remap", 0x100, 1)[:-1] + "2"], OUR_HEADER)
     with pytest.raises(TraceError, match=r"line 2: CymempoolFormat '2' is not format 1.*upgrade cymempool"):
         read(path)
+
+
+def test_rows_that_were_sorted_are_noted_but_threads_that_race_are_not(tmp_path):
+    def notes(*moments):
+        rows = [rmm_row("free", 1, 1, thread=thread, time=f"10:00:{time}") for thread, time in moments]
+        return read(write_log(tmp_path, rows)).notes
+
+    assert notes((1, "00.000200"), (2, "00.000100"), (1, "00.000300")) == []
+    assert "time runs backwards at line 3" in notes((1, "00.000200"), (1, "00.000100"), (1, "00.000050"))[0]
+    assert "time runs backwards at line 4" in notes((1, "00"), (1, "09"), (2, "01"))[0]
