@@ -35,18 +35,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(str(error))
         return WRONG_CALL
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _settle_output()  # The reader has gone, as `head` does.
         return 128 + signal.SIGPIPE
     except (Error, MemoryError) as error:
         say(str(error) or "out of host memory")
         return FAILED
     except OSError as error:
         say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        _settle_output()
         return FAILED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
+
+
+def _settle_output() -> None:
+    """Drop what cannot be written, or Python would complain again when it flushes at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     traces = load(args.trace)
-    trace = choose_trace(traces, args.device if len(traces) > 1 else None)
+    trace = choose_trace(traces, args.device if len(traces) > 1 or args.device == HOST else None)
     gpu = 0 if args.device in (None, HOST) else args.device
     names = args.allocators or ["cuda-arena" if device_count() else HOST_ARENA]
     jobs = [(name, device_for(name, gpu)) for name in names]

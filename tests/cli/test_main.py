@@ -69,3 +69,10 @@ def test_a_terminal_gets_a_progress_bar():
         assert job.stdout.read().startswith(b'{"allocator"')
     assert b"host-arena" in shown
     assert b"100%" in shown
+
+
+def test_output_to_a_full_disk_fails_in_one_line():
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    with open("/dev/full", "w") as full:
+        job = subprocess.run([*COMMAND, "info"], stdout=full, stderr=subprocess.PIPE, env=buffered)
+    assert (job.returncode, job.stderr) == (1, b"cymempool: [Errno 28] No space left on device\n")

@@ -75,14 +75,18 @@ def test_device_picks_the_events_of_one_device(cli, tmp_path):
     assert cli("replay", log, "-m", "host-arena", "--json", "--device", 0).objects[0]["peak_used"] == 111
 
 
+def test_host_events_are_not_taken_from_a_gpu(cli, log):
+    cli("replay", log, "-m", "host-arena", "--device", "host").fails(1, "no events on the host")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["-m", "host,best"], "no allocator 'best'; there are "),
         (["--limit", "lots"], "'lots' is not a size"),
         (["--limit", "1GiB", "--find-limit"], "not allowed with"),
-        (["-m", "host-arena,host", "--limit", "1GiB"], "limit"),
-        (["-m", "host", "--find-limit"], "limit"),
+        (["-m", "host-arena,host", "--limit", "1GiB"], "'host' takes no limit"),
+        (["-m", "host", "--find-limit"], "'host' takes no limit"),
         (["--device", "-2"], "neither a device ordinal"),
     ],
 )
