@@ -5,11 +5,14 @@ from cymempool._core.allocator cimport Allocator
 
 @cython.final
 cdef class PoolRegistry:
+    # Cython reads and writes a list's items with no lock, so both need a critical section.
     cdef list _pools      # by device + 1, so that HOST comes first
     cdef list _fallbacks  # the same, made at first use
     cdef object _override  # a ContextVar: the pools of `using_pool`, innermost first
 
     cdef Allocator pool_for(self, int device)
+    cdef Allocator registered(self, int device)
+    cdef Allocator replace(self, int device, Allocator pool)
     cdef Allocator fallback(self, int device)
     cdef Allocator resolve(self, given, int device)
 

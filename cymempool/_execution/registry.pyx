@@ -29,16 +29,28 @@ cdef class PoolRegistry:
             for pool in <tuple>overrides:
                 if pool._device == device:
                     return pool
-        return <Allocator>self._pools[device + 1]
+        return self.registered(device)
+
+    cdef Allocator registered(self, int device):
+        with cython.critical_section(self):
+            return <Allocator>self._pools[device + 1]
+
+    cdef Allocator replace(self, int device, Allocator pool):
+        """Return the pool that was there, so that it is released outside the critical section."""
+        with cython.critical_section(self):
+            replaced, self._pools[device + 1] = self._pools[device + 1], pool
+        return replaced
 
     cdef Allocator fallback(self, int device):
         """What serves a device with no pool: `cuda-async`, or `host`."""
-        if self._fallbacks[device + 1] is None:
-            made = HostAllocator() if device == HOST else AsyncAllocator(device)
-            with cython.critical_section(self):
-                if self._fallbacks[device + 1] is None:
-                    self._fallbacks[device + 1] = made
-        return <Allocator>self._fallbacks[device + 1]
+        with cython.critical_section(self):
+            if self._fallbacks[device + 1] is not None:
+                return <Allocator>self._fallbacks[device + 1]
+        made = HostAllocator() if device == HOST else AsyncAllocator(device)
+        with cython.critical_section(self):
+            if self._fallbacks[device + 1] is None:
+                self._fallbacks[device + 1] = made
+            return <Allocator>self._fallbacks[device + 1]
 
     cdef Allocator resolve(self, given, int device):
         """The allocator given, else the pool for the device, else its fallback."""
@@ -63,17 +75,17 @@ def set_device_pool(device, pool):
         check_device(ordinal)
     if ordinal != allocator._device:
         raise device_mismatch("pool", allocator._device, "registry entry", ordinal)
-    registry._pools[allocator._device + 1] = allocator
+    registry.replace(allocator._device, allocator)
 
 
 def get_device_pool(device):
     """The pool that `set_device_pool` gave `device`, or None."""
-    return registry._pools[check_device(device) + 1]
+    return registry.registered(check_device(device))
 
 
 def clear_device_pool(device):
     """Leave `device` with no pool. Buffers and contexts keep the one that they have."""
-    registry._pools[check_device(device) + 1] = None
+    registry.replace(check_device(device), None)
 
 
 def pool_for_stream(stream):
