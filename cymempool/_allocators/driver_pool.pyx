@@ -249,7 +249,8 @@ cdef void revoke_peers(PoolState* pool) noexcept nogil:
 cdef void destroy(Sibling* sibling) noexcept nogil:
     cdef PoolState* pool = <PoolState*>sibling
     cdef Scope scope
-    if pool.owning and enter_device(pool.context_device, &scope) == OK:
+    # The driver documents no need for a context here, so failing to enter one must not leak the pool.
+    if pool.owning and (enter_device(pool.context_device, &scope) == OK or enter_device(HOST, &scope) == OK):
         if pool.peers:
             revoke_peers(pool)
         cuda.cuMemPoolDestroy(pool.handle)  # returns at once; frees in flight keep their memory
