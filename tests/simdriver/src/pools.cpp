@@ -114,6 +114,7 @@ CUresult set_pool(CUmemoryPool handle, const CUmemPoolProps& properties) {
   TRY(pools.find(handle, pool));
   REQUIRE(!pool->imported && place_of(pool->properties) == place_of(properties));
   chosen_pools[place_of(properties)] = pool;
+  if (pool->is_default) chosen_pools.erase(place_of(properties));
   return CUDA_SUCCESS;
 }
 
