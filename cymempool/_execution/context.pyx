@@ -1,4 +1,4 @@
-"""Execution contexts."""
+"""Execution contexts: the one place that decides which allocator serves a stream."""
 
 cimport cython
 

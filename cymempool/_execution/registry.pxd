@@ -14,7 +14,6 @@ cdef class PoolRegistry:
     cdef Allocator registered(self, int device)
     cdef Allocator replace(self, int device, Allocator pool)
     cdef Allocator fallback(self, int device)
-    cdef Allocator resolve(self, given, int device)
 
 
 cdef PoolRegistry registry

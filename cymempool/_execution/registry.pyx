@@ -1,4 +1,4 @@
-"""The pool of each device, and the one place that decides which allocator serves a stream."""
+"""The pool of each device, and what serves a device that has none."""
 
 cimport cython
 from cpython.contextvars cimport PyContextVar_New, get_value
@@ -51,11 +51,6 @@ cdef class PoolRegistry:
             if self._fallbacks[device + 1] is None:
                 self._fallbacks[device + 1] = made
             return <Allocator>self._fallbacks[device + 1]
-
-    cdef Allocator resolve(self, given, int device):
-        """The allocator given, else the pool for the device, else its fallback."""
-        cdef Allocator pool = self.pool_for(device) if given is None else check_pool(given)
-        return pool if pool is not None else self.fallback(device)
 
 
 registry = PoolRegistry()
