@@ -12,7 +12,7 @@ from cymempool._base.constants import HOST
 from cymempool._driver.device import device_count
 from cymempool._execution import copies
 from cymempool._execution.context import ExecutionContext
-from cymempool._execution.graph import record_host_call
+from cymempool._execution.functions import call_function
 from cymempool._execution.layout import ShapeLike, check_layout, element_bytes
 from cymempool._execution.op import DeviceOp, check_callable, check_op, new_op
 from cymempool._execution.run import Run, Steps
@@ -48,22 +48,11 @@ def value(x: _T) -> DeviceOp[_T]:
 def with_context(fn: Callable[[ExecutionContext], _T]) -> DeviceOp[_T]:
     """An op that gives `fn(context)`. `fn` queues its own work on `context.stream`.
 
-    `fn`, all that it refers to, and its result are kept alive until that work has finished.
+    `fn`, all that it refers to, and its result are kept alive until that work has finished. When
+    the op is awaited and its pool is near its limit, `fn` runs on another thread, to spare the event loop.
     """
     check_callable(fn)
-
-    def body(run: Run) -> Steps[_T]:
-        yield from run.settle_host()
-        run.kept.append(fn)
-        context = run.context
-        if run.recording is not None and context.device == HOST:
-            result = record_host_call(run.recording, lambda: fn(context))
-        else:
-            result = fn(context)
-        run.kept.append(result)
-        return result
-
-    return new_op(body)
+    return new_op(lambda run: call_function(run, fn))
 
 
 def zip(*ops: DeviceOp[Any]) -> DeviceOp[tuple[Any, ...]]:
@@ -109,9 +98,10 @@ def from_host(array: npt.ArrayLike) -> DeviceOp[Tensor]:
     layout = check_layout(source.shape, source.dtype)
 
     def body(run: Run) -> Steps[Tensor]:
-        yield from run.settle_host()
+        contents = yield from copies.read_array(run, source, layout)  # before any wait for the pool
         target = yield from copies.create(run, layout, None)
-        return (yield from copies.upload(run, target, source))
+        yield from copies.copy_bytes(run, target.buffer, contents)
+        return target
 
     return new_op(body)
 
@@ -144,10 +134,11 @@ def copy_into(destination: Tensor, source: Tensor | npt.NDArray[Any]) -> DeviceO
 
     def body(run: Run) -> Steps[Tensor]:
         if isinstance(source, Tensor):
-            yield from copies.copy_bytes(run, destination.buffer, source.buffer)
+            contents = source.buffer
         else:
-            yield from run.settle_host()
-            yield from copies.upload(run, destination, source)
+            contents = yield from copies.read_array(run, source, layout)
+        yield from copies.copy_bytes(run, destination.buffer, contents)
+        run.lead(destination.buffer.stream)
         return destination
 
     return new_op(body, _device_for(destination, source))

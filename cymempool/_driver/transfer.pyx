@@ -12,6 +12,7 @@ from cymempool._driver.stream cimport Stream, as_stream
 
 cdef enum:
     WIDEST_STRIDED_FILL = 16  # each 4 bytes of the pattern cost a pass over the memory
+    PINNED_PAGE = 2 << 20  # every page of a pinned arena starts at a multiple of this
 
 
 def copy(Stream stream not None, size_t destination, size_t source, size_t size):
@@ -31,7 +32,7 @@ def copy(Stream stream not None, size_t destination, size_t source, size_t size)
     check(status)
 
 
-def fill(Stream stream not None, size_t destination, bytes pattern not None, size_t size):
+def fill(Stream stream not None, size_t destination, bytes pattern not None, size_t size, bint pinned):
     """Repeat `pattern` over `size` bytes, a multiple of its length. The address is 4-byte aligned."""
     cdef const unsigned char* first = pattern
     cdef size_t width = period(first, len(pattern))
@@ -45,9 +46,24 @@ def fill(Stream stream not None, size_t destination, bytes pattern not None, siz
         return
     check(enter_device(stream.timeline.device, &scope))
     with nogil:
-        status = fill_device(stream.timeline.handle, destination, first, width, size)
+        if pinned:
+            status = fill_pinned(stream.timeline.handle, destination, first, width, size)
+        else:
+            status = fill_device(stream.timeline.handle, destination, first, width, size)
     leave_device(&scope)
     check(status)
+
+
+def call_on_device(Stream stream not None, function):
+    """Return `function()`, called with the stream's device current."""
+    if stream.timeline.device == HOST:
+        return function()
+    cdef Scope scope
+    check(enter_device(stream.timeline.device, &scope))
+    try:
+        return function()
+    finally:
+        leave_device(&scope)
 
 
 def to_stream(stream, int device) -> Stream:
@@ -125,6 +141,30 @@ cdef Status fill_device(
             status = cuda.cuMemsetD2D32Async(destination + done, width, word, 1, size // width, stream)
             done += 4
         return status
+    return fill_by_doubling(stream, destination, pattern, width, size)
+
+
+cdef Status fill_pinned(
+    cuda.CUstream stream, size_t destination, const unsigned char* pattern, size_t width, size_t size
+) noexcept nogil:
+    """The driver refuses a fill that crosses from one pinned page into the next, but not a copy."""
+    cdef size_t part
+    cdef Status status = OK
+    if width != 1 and width != 2 and width != 4:
+        return fill_by_doubling(stream, destination, pattern, width, size)
+    while status == OK and size:
+        part = min(size, PINNED_PAGE - destination % PINNED_PAGE)
+        status = fill_device(stream, destination, pattern, width, part)
+        destination += part
+        size -= part
+    return status
+
+
+cdef Status fill_by_doubling(
+    cuda.CUstream stream, size_t destination, const unsigned char* pattern, size_t width, size_t size
+) noexcept nogil:
+    cdef size_t done = 0
+    cdef Status status = OK
     while status == OK and done < width:
         status = cuda.cuMemsetD8Async(destination + done, pattern[done], 1, stream)
         done += 1

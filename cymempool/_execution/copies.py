@@ -27,7 +27,7 @@ def create(run: Run, layout: Layout, element: bytes | None) -> Steps[Tensor]:
     buffer = yield from allocate(run, layout.nbytes)
     if element is not None:
         view = yield from run.use(buffer)
-        run.submit(transfer.fill, view.ptr, element, buffer.size)
+        run.submit(transfer.fill, view.ptr, element, buffer.size, buffer._memory_type == "cuda-pinned")
     return tensor_over(buffer, layout)
 
 
@@ -38,18 +38,17 @@ def duplicate(run: Run, source: Tensor) -> Steps[Tensor]:
     return target
 
 
-def upload(run: Run, target: Tensor, array: npt.NDArray[Any]) -> Steps[Tensor]:
-    """Copy an array as it is now; the caller may change it as soon as the work is queued."""
-    _check_reach(run, target.buffer)
+def read_array(run: Run, array: npt.NDArray[Any], layout: Layout) -> Steps[Buffer]:
+    """An array's bytes as they are now; the caller may change it as soon as the work is queued."""
+    yield from run.settle_host()
+    if array.nbytes != layout.nbytes:
+        raise ValueError(f"the array was resized after the op was built: it is no longer {layout}")
     if run.stream.device == HOST and run.recording is not None:
         array = array.copy()
     array = np.ascontiguousarray(array)
     if run.stream.device == HOST:
-        source = Tensor.borrow(array.ctypes.data, array.nbytes, "uint8", device=HOST, owner=array).buffer
-    else:
-        source = yield from _staged(run, array.ctypes.data, array.nbytes)
-    yield from copy_bytes(run, target.buffer, source)
-    return target
+        return Tensor.borrow(array.ctypes.data, array.nbytes, "uint8", device=HOST, owner=array).buffer
+    return (yield from _staged(run, array.ctypes.data, array.nbytes))
 
 
 def download(run: Run, source: Tensor) -> Steps[npt.NDArray[Any]]:
@@ -72,6 +71,9 @@ def copy_bytes(run: Run, target: Buffer, source: Buffer) -> Steps[None]:
     size = source.size
     if run.stream.device == HOST or run.capturing or size == 0:
         run.submit(transfer.copy, to.ptr, origin.ptr, size)
+    elif run.awaited and target.device == source.device == HOST:  # the driver would block for this copy
+        yield from run.wait_for(run.stream)
+        transfer.copy(Stream.default(HOST), to.ptr, origin.ptr, size)
     elif "host" not in (target._memory_type, source._memory_type):
         transfer.copy(run.stream, to.ptr, origin.ptr, size)
         run.writes_host = run.writes_host or target.device == HOST

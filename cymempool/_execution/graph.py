@@ -25,6 +25,7 @@ U = TypeVar("U")
 class _Captured(NamedTuple):
     launch: Callable[[Stream], object]
     outcome: Outcome[Any]
+    stream: Stream
     input_streams: set[Stream]
     writes_host: bool
     kept: list[object]
@@ -80,6 +81,7 @@ class Graph(Generic[T]):
         for stream in captured.input_streams:
             yield from run.follow(stream)
         captured.launch(run.stream)
+        run.lead(captured.stream)
         run.writes_host = run.writes_host or captured.writes_host
         output: T = captured.outcome.get()
         return output
@@ -112,7 +114,9 @@ def capture(job: Job[U]) -> Graph[U]:
         stream.synchronize()
     graph: Graph[U] = Graph.__new__(Graph)
     graph._device = stream.device
-    graph._captured = _Captured(launch, job.outcome, recording.input_streams, run.writes_host, run.kept)
+    graph._captured = _Captured(
+        launch, job.outcome, stream, recording.input_streams, run.writes_host, run.kept
+    )
     return graph
 
 

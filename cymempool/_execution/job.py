@@ -147,16 +147,19 @@ def _evaluate(op: DeviceOp[Any], run: Run) -> Steps[Any]:
     """
     stack = [op._start(run)]
     value = None
-    while stack:
-        try:
-            value = stack[-1].send(value)
-        except StopIteration as end:
-            stack.pop()
-            value = end.value
-            continue
-        if isinstance(value, Future):
-            yield value
-        else:
-            stack.append(value._start(run))
-        value = None
-    return value
+    try:
+        while stack:
+            try:
+                value = stack[-1].send(value)
+            except StopIteration as end:
+                stack.pop()
+                value = end.value
+                continue
+            if isinstance(value, Future):
+                yield value
+            else:
+                stack.append(value._start(run))
+            value = None
+        return value
+    finally:
+        stack.clear()  # an error's traceback holds this frame, and would hold the values made so far

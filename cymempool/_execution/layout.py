@@ -64,21 +64,32 @@ def reshaped(layout: Layout, shape: ShapeLike) -> Layout:
     return check_layout(extents, layout.dtype)
 
 
-def element_bytes(value: object, layout: Layout) -> bytes:
+def element_bytes(value: Any, layout: Layout) -> bytes:
     """One element that holds `value`, as it lies in memory."""
     is_bfloat16 = isinstance(layout.dtype, str)
     if value is None:  # NumPy would make it a NaN
         raise TypeError("the fill value must be a scalar, not None")
+    unfit = ValueError(f"{value!r} does not fit in {layout.dtype}")
+    dtype = np.dtype("float32") if is_bfloat16 else layout.host_dtype
+    if dtype.kind in "iuf" and np.iscomplexobj(value):
+        raise unfit
     try:
-        element = np.array(value, "float32" if is_bfloat16 else layout.dtype)
-    except OverflowError:
-        raise ValueError(f"{value!r} does not fit in {layout.dtype}") from None
+        with np.errstate(over="raise", invalid="raise", under="ignore"):
+            element = np.array(value, dtype)
+    except (OverflowError, FloatingPointError):
+        raise unfit from None
     if element.ndim:
         raise ValueError(f"the fill value must be a scalar, not of shape {element.shape}")
+    if dtype.kind in "iu" and int(element) != int(np.asarray(value)):  # NumPy wraps its own scalars round
+        raise unfit
+    if dtype.kind in "SU" and element != np.array(value, dtype.kind):  # and cuts text short
+        raise unfit
     if not is_bfloat16:
         return element.tobytes()
     bits = int(element.view("uint32"))
     nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    if np.isfinite(element) and nearest_even & 0x7FFF == 0x7F80:
+        raise unfit
     return np.uint16(0x7FC0 if np.isnan(element) else nearest_even).tobytes()
 
 

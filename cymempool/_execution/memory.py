@@ -53,7 +53,9 @@ def _allocate_from(allocator: Allocator, run: Run, size: int) -> Steps[Buffer]:
     if run.may_block:
         return _allocate_patiently(allocator, size, run.stream)
     room = _waiting_rooms.setdefault(allocator, futures.ThreadPoolExecutor(1, _THREAD_NAME))
-    return (yield from outcome_of(room.submit(_allocate_patiently, allocator, size, run.stream)))
+    # In a list, as the future outlives this step and must not hold the buffer.
+    found = room.submit(lambda: [_allocate_patiently(allocator, size, run.stream)])
+    return (yield from outcome_of(found)).pop()
 
 
 def _allocate_patiently(allocator: Allocator, size: int, stream: Stream) -> Buffer:

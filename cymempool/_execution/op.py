@@ -193,6 +193,7 @@ def _spent() -> MisuseError:
 
 def _await(job: Job[U]) -> Generator[Any, None, U]:
     run, outcome = job.run, job.outcome
+    run.awaited = True
     yield from wait_for_room(run.stream)
     try:
         try:

@@ -48,8 +48,8 @@ class Run:
     """A frozen context, and what the work queued in it needs until it has finished."""
 
     __slots__ = (
-        "__weakref__", "abandoned", "capturing", "context", "host_context", "kept", "may_block", "recording",
-        "sharing", "stream", "writes_host",
+        "__weakref__", "abandoned", "awaited", "capturing", "context", "host_context", "kept", "may_block",
+        "recording", "sharing", "stream", "writes_host",
     )  # fmt: skip
 
     def __init__(self, context: ExecutionContext, *, may_block: bool, capturing: bool = False) -> None:
@@ -57,6 +57,7 @@ class Run:
         self.stream = context.stream
         self.host_context = ExecutionContext(Stream.default(HOST))
         self.may_block = may_block
+        self.awaited = False  # by the `await` route, on an event loop's thread
         self.capturing = capturing  # in anyone's capture
         self.recording: Recording | None = None  # in ours
         self.kept: list[object] = []
@@ -87,6 +88,11 @@ class Run:
             yield from self.wait_for(stream)
         elif self.recording is None:
             order_after(self.stream, stream)
+
+    def lead(self, stream: Stream) -> None:
+        """After writing to another stream's memory: whoever reads that memory waits only for its stream."""
+        if not self.capturing and stream.device != HOST:
+            order_after(stream, self.stream)
 
     def wait_for(self, stream: Stream) -> Steps[None]:
         """Go on only once a stream's work so far has finished."""

@@ -60,6 +60,7 @@ class Shared(Generic[T]):
     def _start(self, op: DeviceOp[T], user: Run) -> None:
         run = Run(user.context, may_block=user.may_block, capturing=user.capturing)
         run.host_context, run.sharing = user.host_context, (*user.sharing, self)
+        run.awaited = user.awaited
         if user.capturing:
             run.recording = user.recording
             run.kept = self._capture = user.kept

@@ -70,6 +70,8 @@ def pending() -> list[tuple[Future[None], object]]:
 
 def congestion(stream: Stream) -> Future[None] | None:
     """If more work on the stream could make the driver block: a signal after which to ask again."""
+    if stream not in _backlogs:  # the host never is, and a forked child may find the lock taken
+        return None
     with _lock:
         backlog = _backlogs.get(stream, ())
         return _pending[backlog[0][1]][0] if backlog and len(backlog) >= _LONG_BACKLOG else None

@@ -1,17 +1,20 @@
 """Futures, and awaiting with the device held back."""
 
 import asyncio
+import contextvars
 import gc
 import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 
 import cymempool as cm
 from cymempool import ops
+from cymempool._execution import watcher
 from tests.execution.routes import awaited, held, wait_until
 from tests.simdriver import control
 
@@ -37,16 +40,20 @@ def test_schedule_submits_at_once_and_does_not_wait(lane):
     assert future.done()
 
 
-@pytest.mark.parametrize("kind", ["fill", "upload", "download", "download and map", "pageable target"])
+@pytest.mark.parametrize(
+    "kind", ["fill", "upload", "download", "download and map", "pageable target", "pinned target"]
+)
 def test_awaiting_leaves_the_loop_free(kind, lane):
     array = np.ones(MIB, "float32")
     tensor = ops.from_host(array).sync()
+    pinned = cm.Tensor(MIB, allocator=cm.Arena(cm.HOST, pinned=True))
     make = {
         "fill": lambda: ops.ones(MIB),
         "upload": lambda: ops.from_host(array),
         "download": lambda: ops.to_host(tensor),
         "download and map": lambda: ops.to_host(tensor).map(np.copy),
         "pageable target": lambda: ops.copy_into(cm.Tensor.from_dlpack(np.zeros_like(array)), tensor),
+        "pinned target": lambda: ops.copy_into(pinned, array),
     }[kind]
 
     async def main():
@@ -59,6 +66,15 @@ def test_awaiting_leaves_the_loop_free(kind, lane):
 
     found = asyncio.run(main())
     assert (found if isinstance(found, np.ndarray) else found.to_host()).sum() == MIB
+
+
+@pytest.mark.simulated
+def test_an_awaited_copy_within_the_host_is_not_left_to_the_driver(lane):
+    pinned = cm.Tensor(4, "int64", allocator=cm.Arena(cm.HOST, pinned=True))
+    before = control.calls("cuMemcpyAsync")
+    asyncio.run(awaited(ops.copy_into(pinned, np.arange(4))))
+    assert control.calls("cuMemcpyAsync") == before
+    assert pinned.to_host().tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.simulated
@@ -166,6 +182,110 @@ def test_waiting_for_memory_leaves_the_loop_and_other_pools_free(holder, lane):
     tensor = asyncio.run(main())
     assert tensor.buffer.allocator is arena
     assert tensor.to_host().all()
+
+
+@pytest.fixture
+def short_pool(lane):
+    """A pool of 64 MiB in which 48 have been freed, and the stream that freed them."""
+    arena, busy = cm.Arena(0, limit=64 * MIB), cm.Stream(0)
+    cm.set_device_pool(0, arena)
+    ops.zeros(48 * MIB, "uint8").sync_on(busy)
+    return arena, busy
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_function_that_waits_for_memory_leaves_the_loop_free(shared, short_pool):
+    arena, busy = short_pool
+    tenant = contextvars.ContextVar("tenant")
+
+    def allocate(context):
+        with pytest.raises(cm.Error, match="inside an op"):
+            ops.value(1).sync()
+        return context.allocate(48 * MIB), tenant.get()
+
+    async def main():
+        tenant.set("mine")
+        op = ops.with_context(allocate)
+        with held(busy) as gate:
+            ops.zeros(48 * MIB, "uint8").async_on(busy)
+            task = asyncio.create_task(awaited(op.shared() if shared else op))
+            await asyncio.sleep(0.05)
+            assert not task.done()
+            assert not gate.is_open
+        return await task
+
+    buffer, name = asyncio.run(main())
+    assert (buffer.allocator, name) == (arena, "mine")
+
+
+def test_a_function_leaves_its_thread_only_when_awaited_with_a_short_pool(short_pool):
+    def thread_of(route):
+        return route(ops.with_context(lambda context: threading.current_thread()))
+
+    def run_awaited(op):
+        return asyncio.run(awaited(op))
+
+    here = threading.current_thread()
+    assert thread_of(run_awaited) is thread_of(run_awaited) is not here
+    assert thread_of(lambda op: op.schedule().result()) is thread_of(cm.DeviceOp.sync) is here
+    with pytest.raises(ZeroDivisionError):
+        run_awaited(ops.with_context(lambda context: 1 / 0))
+    short_pool[0].limit = 1024 * MIB
+    assert thread_of(run_awaited) is here
+
+
+def test_a_function_that_outlasts_its_cancelled_task_keeps_what_its_work_uses(short_pool, lane):
+    started, go_on, gates, made = threading.Event(), threading.Event(), [], []
+
+    def launch(context):
+        started.set()
+        go_on.wait(5)
+        tensor = cm.Tensor(4, stream=context.stream)
+        gates.append(held(lane))
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    async def main():
+        task = asyncio.create_task(awaited(ops.with_context(launch)))
+        await asyncio.sleep(0)
+        assert started.wait(5)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    go_on.set()
+    wait_until(lambda: made and watcher.pending())
+    gc.collect()
+    assert made[0]() is not None
+    gates[0].open()
+    wait_until(lambda: not watcher.pending())
+    gc.collect()
+    assert made[0]() is None
+
+
+def test_memory_that_was_waited_for_can_be_reused_in_the_same_op(short_pool):
+    arena, busy = short_pool
+    op = ops.empty(48 * MIB, "uint8").map(lambda _: None).map(lambda _: arena.stats().used)
+
+    async def main():
+        with held(busy):
+            ops.zeros(48 * MIB, "uint8").async_on(busy)
+            task = asyncio.create_task(awaited(op))
+            await asyncio.sleep(0)
+        return await task
+
+    assert asyncio.run(main()) == 0
+
+
+def test_from_host_reads_its_array_before_it_waits_for_memory(short_pool):
+    array, busy = np.ones(48 * MIB, "uint8"), short_pool[1]
+    ops.from_host(array).sync_on(busy)
+    with held(busy):
+        ops.zeros(48 * MIB, "uint8").async_on(busy)
+        future = ops.from_host(array).schedule()
+        assert not future.done()
+        array[:] = 0
+    assert future.result().to_host().all()
 
 
 def test_real_exhaustion_arrives_without_the_wait(lane):

@@ -77,6 +77,17 @@ def test_a_launch_follows_its_inputs_stream():
 
 
 @pytest.mark.gpu
+def test_reading_the_output_waits_for_the_launch():
+    source, stream = ops.zeros(4).sync(), cm.Stream(0)
+    graph = ops.copy(source).graph()
+    graph.launch().sync()
+    ops.copy_into(source, np.ones(4, "float32")).sync()
+    driver.Gate(stream).open_after(0.05)
+    assert graph.launch().async_on(stream).to_host().sum() == 4
+    stream.synchronize()
+
+
+@pytest.mark.gpu
 def test_closing_spares_a_launch_in_flight_and_then_returns_the_memory():
     arena, stream = cm.Arena(0), cm.Stream(0)
     cm.set_device_pool(0, arena)

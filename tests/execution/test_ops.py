@@ -10,6 +10,7 @@ import pytest
 
 import cymempool as cm
 from cymempool import ops
+from cymempool._driver import transfer
 from tests.execution.routes import ROUTES, awaited, held, wait_until
 from tests.support import driver
 
@@ -51,6 +52,50 @@ def test_bfloat16_rounds_to_nearest_even(value, bits, stream):
     tensor = ops.full(3, value, "bfloat16").sync_on(stream)
     assert tensor.dtype == "bfloat16"
     assert tensor.to_host().tolist() == [bits] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(0, "f4"), (7, "u1"), (1, "f2"), (1, "f4"), (1, "f8"), (1 + 2j, "c16"), (b"abc", "S3"), ("abc", "U3")],
+)
+def test_a_fill_of_pinned_memory_crosses_pages(value, dtype):
+    arena, stream = cm.Arena(cm.HOST, pinned=True), cm.Stream(0)
+    expected = np.full((36 << 20) // np.dtype(dtype).itemsize, value, dtype)
+    with arena.allocate(expected.nbytes + 512) as buffer:
+        found = np.asarray(buffer)
+        found[:] = 0xEE
+        transfer.fill(stream, buffer.ptr + 256, expected[:1].tobytes(), expected.nbytes, True)
+        stream.synchronize()
+        assert np.array_equal(found[256:-256], expected.view("u1"))
+        assert set(found[:256]) == set(found[-256:]) == {0xEE}
+
+
+@pytest.mark.gpu
+def test_the_stream_of_a_destination_waits_for_the_copy():
+    target, ones = ops.zip(ops.zeros(4), ops.ones(4)).sync()
+    stream = cm.Stream(0)
+    driver.Gate(stream).open_after(0.05)
+    assert ops.copy_into(target, ones).async_on(stream).to_host().sum() == 4
+
+
+def test_a_failed_op_lets_go_of_what_it_had_made(device):
+    with cm.using_pool(cm.Arena(device, limit="32MiB")) as arena, pytest.raises(cm.OutOfMemoryError) as held:
+        ops.zip(ops.ones(64), ops.empty(64 << 20, "uint8")).sync()
+    assert (held.value.stats.used, arena.stats().used) == (256, 0)
+
+
+def test_a_function_makes_its_tensors_from_the_frozen_pool(device):
+    frozen = cm.Arena(device)
+    cm.set_device_pool(device, frozen)
+
+    def make(context):
+        return cm.Tensor(4, stream=context.stream), ops.ones(4).async_on(context.stream)
+
+    op = ops.value(cm.Arena(device)).map(lambda other: cm.set_device_pool(device, other))
+    made = op.then(lambda _: ops.with_context(make)).sync()
+    assert [tensor.buffer.allocator for tensor in made] == [frozen, frozen]
+    assert cm.pool_for_stream(cm.Stream(device)) is not frozen
 
 
 def test_zeros_clears_reused_memory(device, stream):
@@ -268,6 +313,12 @@ class TestBadInput:
             (lambda: ops.empty(4, None), TypeError, "unknown dtype"),
             (lambda: ops.empty(4, object), TypeError, "fixed size"),
             (lambda: ops.full(4, 2**70, "int32"), ValueError, "does not fit"),
+            (lambda: ops.full(4, np.int64(300), "uint8"), ValueError, "does not fit"),
+            (lambda: ops.full(4, np.float32(-1), "uint32"), ValueError, "does not fit"),
+            (lambda: ops.full(4, 1e6, "float16"), ValueError, "does not fit"),
+            (lambda: ops.full(4, 3.4e38, "bfloat16"), ValueError, "does not fit"),
+            (lambda: ops.full(4, np.complex64(1j)), ValueError, "does not fit"),
+            (lambda: ops.full(4, "seven", "U3"), ValueError, "does not fit"),
             (lambda: ops.full(4, [1, 2]), ValueError, "scalar"),
             (lambda: ops.full(4, None), TypeError, "scalar"),
             (lambda: ops.from_host([object()]), TypeError, "fixed size"),
@@ -287,6 +338,13 @@ class TestBadInput:
     def test_arguments(self, make, error, message, device):
         with pytest.raises(error, match=message):
             make()
+
+    def test_an_array_that_has_grown_since(self, device):
+        array = np.ones(4)
+        op = ops.from_host(array)
+        array.resize(4000, refcheck=False)
+        with pytest.raises(ValueError, match="resized"):
+            op.sync()
 
     def test_a_closed_tensor(self, device):
         tensor = ops.ones(4).sync()
