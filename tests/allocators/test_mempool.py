@@ -330,15 +330,18 @@ def test_detached_handle_can_be_owned_again(pool, kind, monkeypatch, driver_desc
 def test_detached_pool_never_touches_its_handle():
     pool = cm.MemPool(0)
     buffer = pool.allocate(256)
-    driver.call("cuMemPoolDestroy", pool.detach())
+    handle = pool.detach()
+    driver.fill(buffer.ptr, 256, 3, driver.LEGACY)
+    assert driver.read(buffer.ptr, 256, driver.LEGACY) == b"\3" * 256
+    assert pool.stats().used == 256
+    buffer.close()
+    driver.call("cuMemPoolDestroy", handle)
 
     for use in (pool.detach, lambda: pool.allocate(1), lambda: pool.attributes.used_mem_current):
         with pytest.raises(ValueError, match=r"detached|closed"):
             use()
     pool.trim_to(0)
-    driver.fill(buffer.ptr, 256, 3, driver.LEGACY)
-    assert driver.read(buffer.ptr, 256, driver.LEGACY) == b"\3" * 256
-    assert pool.stats().used == 256
+    assert pool.stats().used == 0
 
 
 @pytest.mark.parametrize(
