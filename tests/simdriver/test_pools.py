@@ -170,17 +170,15 @@ def test_the_default_pool_keeps_nothing_and_cannot_be_destroyed(make):
     assert outcome("cuMemPoolDestroy", default) == "INVALID_VALUE"
 
 
-def test_a_destroyed_pool_stops_being_current_and_its_blocks_stay(make, stream):
+def test_a_destroyed_pool_stops_being_current(make, stream):
     pool = driver.get("cuMemPoolCreate", pool_properties())
     driver.call("cuDeviceSetMemPool", 0, pool)
     ptr = driver.get("cuMemAllocAsync", 512, stream)
-    make.later(driver.call, "cuMemFreeAsync", ptr, stream)
     owner = driver.owning_pool(ptr)
+    driver.call("cuMemFreeAsync", ptr, stream)
     driver.call("cuMemPoolDestroy", pool)
     assert owner == pool
     assert driver.get("cuDeviceGetMemPool", 0) == driver.get("cuDeviceGetDefaultMemPool", 0)
-    driver.fill(ptr, 512, 1, stream)
-    assert driver.read(ptr, 512, stream) == b"\1" * 512
 
 
 @pytest.mark.parametrize(("where", "since"), [(HOST_NUMA, 12020), (HOST, 13000)])

@@ -26,6 +26,9 @@ event = driver.get("cuEventCreate", 2)
 driver.call("cuEventDestroy", event)
 driver.call("cuEventQuery", event)""",
     "pool .* was destroyed": 'driver.call("cuMemPoolDestroy", pool); driver.call("cuMemPoolTrimTo", pool, 0)',
+    "freed into a destroyed pool": """
+driver.call("cuMemPoolDestroy", pool)
+driver.call("cuMemFreeAsync", block, stream)""",
     "unmapped while queued work": """
 driver.Gate(stream)
 driver.fill(page, 1, 1, stream)

@@ -144,6 +144,7 @@ def test_a_copy_may_span_host_pages_but_a_fill_may_not(make, stream):
     base = make.addresses(2 * PAGE)
     for page in (base, base + PAGE):
         make.mapping(page, handle=make.pages(where=HOST_NUMA))
-    assert outcome("cuMemsetD8Async", base + PAGE - 8, 1, 16, stream) == "INVALID_VALUE"
+    driver.call("cuMemSetAccess", base, 2 * PAGE, grant(HOST_NUMA), 1)
+    assert outcome("cuMemsetD8Async", base + PAGE // 2 + 7, 1, PAGE + 1, stream) == "INVALID_VALUE"
     assert outcome("cuMemcpyAsync", make.memory(), base + PAGE - 8, 16, stream) == "SUCCESS"
     driver.synchronize(stream)

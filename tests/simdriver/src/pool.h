@@ -24,6 +24,7 @@ struct Pool {
   int location = 0;  // a device or kHost
   bool managed = false;
   bool is_default = false;
+  bool destroyed = false;
   bool imported = false;
   bool exported = false;
   size_t limit = 0;

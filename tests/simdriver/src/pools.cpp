@@ -203,6 +203,7 @@ API cuMemPoolDestroy(CUmemoryPool handle) {
   REQUIRE(!pool->is_default);
   auto chosen = chosen_pools.find(place_of(pool->properties));
   if (chosen != chosen_pools.end() && chosen->second == pool) chosen_pools.erase(chosen);
+  pool->destroyed = true;
   pools.live.erase(handle);
   return CUDA_SUCCESS;
 }

@@ -91,6 +91,8 @@ Ref<Region> add_block(const Ref<Pool>& pool, size_t offset, size_t size) {
 
 void free_block(const Ref<Region>& block, const Ref<Stream>& stream) {
   Pool& pool = *block->pool;
+  // Documented as allowed, but driver 580 crashes in a later pool call.
+  if (pool.destroyed) die("%p is freed into a destroyed pool", (void*)block->base);
   regions.erase(block->base);
   size_t size = 0;  // an importer has nothing to give back
   if (!pool.imported) {

@@ -56,7 +56,7 @@ class Span {
       }
       REQUIRE(region && may_touch(*region, context, use));
       REQUIRE(end <= region->end() || region->kind == Region::kMapping);
-      REQUIRE(end <= region->end() || use != Use::kFill || region->location != kHost);
+      REQUIRE(end <= region->end() || use != Use::kFill || !region->access[kHost]);
       ++region->touched;
       span->regions_.push_back(region);
     }
