@@ -33,6 +33,9 @@ from cymempool._driver.features import require
 # NORESERVE: host pages count against the machine only once they are touched.
 cdef int UNBACKED = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
 
+# What a range leaves of `ulimit -v`. The driver crashes if a reservation leaves none for its own records.
+cdef size_t SPARE_ADDRESSES = 128 << 20
+
 
 cdef int configure_pages(Pages* pages, int device, bint pinned) except -1:
     pages.device = device
@@ -91,17 +94,17 @@ cdef Status reserve_range(Pages* pages, size_t wanted, size_t least, Range** mad
 cdef Status reserve(Pages* pages, size_t size, uintptr_t* base) noexcept nogil:
     cdef cuda.CUdeviceptr reserved = 0
     cdef Status status
+    cdef void* loose = mmap(NULL, size + SPARE_ADDRESSES, PROT_NONE, UNBACKED, -1, 0)
+    if loose == MAP_FAILED:
+        return NO_ADDRESS_SPACE
     if pages.from_driver:
+        munmap(loose, size + SPARE_ADDRESSES)
         status = cuda.cuMemAddressReserve(&reserved, size, GRANULE, 0, 0)
         base[0] = reserved
         return NO_ADDRESS_SPACE if cuda.result_of(status) == cuda.CUDA_ERROR_OUT_OF_MEMORY else status
-    cdef void* loose = mmap(NULL, size + GRANULE, PROT_NONE, UNBACKED, -1, 0)
-    if loose == MAP_FAILED:
-        return NO_ADDRESS_SPACE
     base[0] = round_up(<uintptr_t>loose + 1, GRANULE)
     munmap(loose, base[0] - <uintptr_t>loose)
-    if base[0] != <uintptr_t>loose + GRANULE:
-        munmap(<void*>(base[0] + size), <uintptr_t>loose + GRANULE - base[0])
+    munmap(<void*>(base[0] + size), <uintptr_t>loose + SPARE_ADDRESSES - base[0])
     return OK
 
 

@@ -214,8 +214,8 @@ def test_but_a_new_stream_with_that_streams_handle_does_not_release_it():
                 buffer.close(cm.Stream.from_handle(handle))
             graph.destroy()
             driver.destroy_stream(handle)
-            assert handle in [driver.create_stream() for _ in range(100)]
-            cm.Stream.from_handle(handle).synchronize()
+            assert driver.create_stream() == handle
+            cm.Stream.from_handle(handle)
             arena.trim_to(0)
             assert arena.stats().reserved == 4 << 20
         """
