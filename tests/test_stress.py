@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-import cymempool as cm
+from tests.support.memory import needs_pinned_pages
 from tests.support.processes import ROOT
 
 
@@ -19,8 +19,8 @@ def stress(*arguments):
 @pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ["arena", "slabs", "pinned", "pool"])
 def test_no_byte_is_wrong(allocator):
-    if allocator == "pinned" and "pinned-arena" not in cm.build_info.features:
-        pytest.skip("this build's header has no pinned pages")
+    if allocator == "pinned":
+        needs_pinned_pages()
     assert "none wrong" in stress("--allocator", allocator, "--operations", "10000")
 
 

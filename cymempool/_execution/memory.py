@@ -8,10 +8,12 @@ import weakref
 from concurrent import futures
 
 from cymempool._allocators.arena.arena import Arena
+from cymempool._allocators.names import create_allocator
 from cymempool._base.constants import HOST
 from cymempool._base.errors import OutOfMemoryError
 from cymempool._core.allocator import Allocator
 from cymempool._core.buffer import Buffer, try_allocate
+from cymempool._driver.features import usable_features
 from cymempool._driver.stream import Stream
 from cymempool._execution import watcher
 from cymempool._execution.run import Run, Steps, outcome_of
@@ -33,15 +35,22 @@ def allocate_pinned(run: Run, size: int) -> Steps[Buffer]:
     """Host memory that the run's stream can copy to or from without making the CPU wait."""
     pool = run.host_context.pool
     if pool is None or pool.memory_type != "cuda-pinned":
-        pool = staging_pool() if size <= _LARGEST_CACHED else Arena(HOST, pinned=True)
+        pool = staging_pool() if size <= _LARGEST_CACHED else _pinned_arena()
     return _allocate_from(pool, run, size)
 
 
 def staging_pool() -> Arena:
     """What serves when the host has no pinned pool."""
     if not _staging:
-        _staging.append(Arena(HOST, pinned=True))
+        _staging.append(_pinned_arena())
     return _staging[0]
+
+
+def _pinned_arena() -> Arena:
+    """Of pages where header and driver have them, as slabs go back only once the whole device is idle."""
+    if "pinned-arena" in usable_features():
+        return Arena(HOST, pinned=True)
+    return Arena(upstream=create_allocator("cuda-pinned"))
 
 
 def _allocate_from(allocator: Allocator, run: Run, size: int) -> Steps[Buffer]:

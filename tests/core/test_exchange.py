@@ -12,6 +12,7 @@ import pytest
 import cymempool as cm
 from tests.execution.routes import held
 from tests.support import driver
+from tests.support.memory import pinned_arena
 
 EXPORTS = {"dlpack": np.from_dlpack, "buffer": memoryview, "numpy": np.asarray}
 DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
@@ -177,7 +178,7 @@ class TestOnADevice:
     @pytest.mark.parametrize("export", EXPORTS)
     def test_the_cpu_waits_for_pinned_memorys_stream(self, export):
         stream = cm.Stream(0)
-        tensor = zeroed(stream, cm.Arena(cm.HOST, pinned=True))
+        tensor = zeroed(stream, pinned_arena())
         driver.Gate(stream).open_after(0.03)
         driver.fill(tensor.buffer.ptr, 256, 1, stream)
         assert bytes(EXPORTS[export](tensor)) == b"\1" * 256

@@ -8,7 +8,7 @@ import pytest
 
 import cymempool as cm
 from tests.support import driver
-from tests.support.memory import MiB, contents, fill, foreign_stream, on_new_thread
+from tests.support.memory import MiB, contents, fill, foreign_stream, needs_pinned_pages, on_new_thread
 
 SIZE = 2 * MiB
 
@@ -150,8 +150,8 @@ def test_a_free_never_waits_for_the_gpu(device_allocator, any_stream):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["host", "host-arena", "pinned-arena"])
 def test_memory_that_the_cpu_can_touch_is_not_reused_even_on_the_same_stream(name):
-    if name == "pinned-arena" and name not in cm.build_info.features:
-        pytest.skip("this build's header has no pinned pages")
+    if name == "pinned-arena":
+        needs_pinned_pages()
     allocator, stream = cm.create_allocator(name), cm.Stream(0)
     with driver.Gate(stream):
         with allocator.allocate(SIZE, stream) as buffer:

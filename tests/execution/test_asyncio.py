@@ -46,7 +46,7 @@ def test_schedule_submits_at_once_and_does_not_wait(lane):
 def test_awaiting_leaves_the_loop_free(kind, lane):
     array = np.ones(MIB, "float32")
     tensor = ops.from_host(array).sync()
-    pinned = cm.Tensor(MIB, allocator=cm.Arena(cm.HOST, pinned=True))
+    pinned = cm.Tensor(MIB, allocator=pinned_arena())
     make = {
         "fill": lambda: ops.ones(MIB),
         "upload": lambda: ops.from_host(array),
@@ -70,7 +70,7 @@ def test_awaiting_leaves_the_loop_free(kind, lane):
 
 @pytest.mark.simulated
 def test_an_awaited_copy_within_the_host_is_not_left_to_the_driver(lane):
-    pinned = cm.Tensor(4, "int64", allocator=cm.Arena(cm.HOST, pinned=True))
+    pinned = cm.Tensor(4, "int64", allocator=pinned_arena())
     before = control.calls("cuMemcpyAsync")
     asyncio.run(awaited(ops.copy_into(pinned, np.arange(4))))
     assert control.calls("cuMemcpyAsync") == before
@@ -311,6 +311,7 @@ import asyncio, os, cymempool as cm
 from cymempool import ops
 from tests.simdriver import control
 from tests.support import driver
+from tests.support.memory import needs_pinned_pages, pinned_arena
 stream = cm.Stream(0)
 cm.set_default_policy(cm.SingleStream(stream))
 """

@@ -13,6 +13,7 @@ from cymempool import ops
 from cymempool._driver import transfer
 from tests.execution.routes import ROUTES, awaited, held, wait_until
 from tests.support import driver
+from tests.support.memory import needs_pinned_pages, pinned_arena
 
 
 def stream_of_op():
@@ -60,7 +61,7 @@ def test_bfloat16_rounds_to_nearest_even(value, bits, stream):
     [(0, "f4"), (7, "u1"), (1, "f2"), (1, "f4"), (1, "f8"), (1 + 2j, "c16"), (b"abc", "S3"), ("abc", "U3")],
 )
 def test_a_fill_of_pinned_memory_crosses_pages(value, dtype):
-    arena, stream = cm.Arena(cm.HOST, pinned=True), cm.Stream(0)
+    arena, stream = pinned_arena(), cm.Stream(0)
     expected = np.full((36 << 20) // np.dtype(dtype).itemsize, value, dtype)
     with arena.allocate(expected.nbytes + 512) as buffer:
         found = np.asarray(buffer)
@@ -132,6 +133,8 @@ def test_a_large_copy_leaves_no_pages_locked(monkeypatch):
 @pytest.mark.parametrize("source_kind", ["host", "pinned-arena", "cuda-arena"])
 @pytest.mark.parametrize("target_kind", ["host", "pinned-arena", "cuda-arena"])
 def test_copy_into_between_memory_types(route, source_kind, target_kind):
+    if "pinned-arena" in (source_kind, target_kind):
+        needs_pinned_pages()
     source, target = (
         cm.Tensor(50, "int64", allocator=cm.create_allocator(kind, 0)) for kind in (source_kind, target_kind)
     )

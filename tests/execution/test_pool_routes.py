@@ -12,6 +12,7 @@ import cymempool as cm
 from cymempool import ops
 from tests.execution.routes import ROUTES, awaited, held
 from tests.support import driver
+from tests.support.memory import pinned_arena
 
 MIB = 1 << 20
 SIZE = 1024
@@ -78,7 +79,7 @@ def test_every_route_and_op_allocates_in_the_arenas_range(route, name, device):
 @pytest.mark.parametrize("route", ROUTES)
 def test_to_host_uses_the_hosts_pinned_pool(route):
     source = ops.ones(SIZE, "uint8").sync()
-    pinned = cm.Arena(cm.HOST, pinned=True)
+    pinned = pinned_arena()
     first_block = pinned.allocate(SIZE)
 
     with cm.using_pool(pinned):

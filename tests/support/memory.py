@@ -5,6 +5,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import cymempool as cm
 from tests.support import driver
 
@@ -23,8 +25,14 @@ def contents(buffer, stream=None):
     return {data[0]} if data == data[:1] * len(data) else set(data)
 
 
-def overlap(first, second, size):
-    return abs(first - second) < size
+def needs_pinned_pages():
+    if "pinned-arena" not in cm.build_info.features:
+        pytest.skip("this build's header has no pinned pages")
+
+
+def pinned_arena(**options):
+    needs_pinned_pages()
+    return cm.Arena(cm.HOST, pinned=True, **options)
 
 
 def on_new_thread(function):

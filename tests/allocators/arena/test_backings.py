@@ -7,11 +7,7 @@ import pytest
 import cymempool as cm
 from tests.simdriver import control
 from tests.support import driver
-from tests.support.memory import MiB, contents, fill, reserved_after_trim
-
-needs_pinned_pages = pytest.mark.skipif(
-    "pinned-arena" not in cm.build_info.features, reason="this build's header has no pinned pages"
-)
+from tests.support.memory import MiB, contents, fill, pinned_arena, reserved_after_trim
 
 
 def page_is_rdma_capable(ptr):
@@ -28,9 +24,8 @@ def device_can_write(device, ptr):
 
 
 @pytest.mark.gpu
-@needs_pinned_pages
 def test_pinned_memory_is_reached_by_the_cpu_and_by_copies_that_do_not_wait():
-    arena, stream = cm.Arena(cm.HOST, pinned=True, limit="64MiB"), cm.Stream(0)
+    arena, stream = pinned_arena(limit="64MiB"), cm.Stream(0)
     pinned, on_device = arena.allocate(5 * MiB, stream), cm.Arena(0).allocate(5 * MiB, stream)
     with driver.Gate(stream).open_after(20) as gate:
         driver.copy(on_device.ptr, pinned.ptr, pinned.size, stream)
