@@ -11,6 +11,8 @@ from cymempool._core.contract cimport DEFAULT_ALIGNMENT, Grant, Request
 from cymempool._driver.device cimport HOST
 from cymempool._driver.timeline cimport Timeline
 
+from cymempool._base.sizes import host_memory
+
 
 @cython.final
 @cython.no_gc_clear
@@ -19,6 +21,7 @@ cdef class HostAllocator(Allocator):
 
     def __init__(self):
         self._check_unopened()
+        self._largest = host_memory()
         self._open(HOST, "host")
 
     cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:

@@ -7,6 +7,7 @@ import pytest
 
 import cymempool as cm
 from cymempool._allocators import names
+from cymempool._base.sizes import host_memory
 from cymempool._driver.features import usable_features
 from tests.support import driver
 
@@ -196,3 +197,8 @@ def test_limits_by_name():
     assert names.create_limited("cuda-pool", 0, None).stats().limit is None
     with pytest.raises(ValueError, match="takes no limit"):
         names.create_limited("cuda", 0, 1)
+
+
+def test_host_refuses_more_than_there_is_without_asking_the_kernel():
+    with pytest.raises(cm.OutOfMemoryError, match="more than the host can hold"):
+        cm.create_allocator("host").allocate(host_memory() + 1)
