@@ -61,7 +61,7 @@ def create_allocator(name: str, device: int | None = None) -> Allocator:
 
 
 def create_limited(name: str, device: int | None, limit: int | str | None) -> Allocator:
-    """Make an allocator by name, and cap its reserved bytes unless `limit` is None."""
+    """Make an allocator by name, with a limit unless `limit` is None."""
     if _look_up(name)[0] is MemPool:  # The driver fixes a pool's limit when it is made.
         return MemPool(device, limit=limit)
     allocator = create_allocator(name, device)

@@ -2,6 +2,7 @@ import pytest
 
 import cymempool as cm
 from cymempool._cli import replay
+from cymempool._driver.features import usable_features
 from tests.trace.logs import MIB, OUR_HEADER, our_row, rmm_row, write_log, write_two_library_log
 
 
@@ -53,6 +54,16 @@ def test_a_failed_replay_says_what_was_live(cli, log):
     outcome = cli("replay", log, "-m", "host-arena", "--limit", "50MiB")
     outcome.fails(1, "under a limit of 50.0 MiB: it could not allocate 20.0 MiB at event 3")
     assert "40.0 MiB in 2 blocks, led by 30.0 MiB by cupy at prep.py:21 in sort" in outcome.err
+
+
+@pytest.mark.gpu
+def test_a_driver_pool_takes_a_limit(cli, log):
+    if "pool-limit" not in usable_features():
+        pytest.skip("the header or the driver lacks pools with a limit")
+    (result,) = cli("replay", log, "-m", "cuda-pool", "--limit", "256MiB", "--json").objects
+
+    assert (result["limit"], result["peak_used"]) == (256 * MIB, 60 * MIB)
+    cli("replay", log, "-m", "cuda-pool", "--limit", "50MiB").fails(1, "under a limit of 50.0 MiB")
 
 
 def test_a_percentage_on_the_host_is_of_the_recorded_device(cli, log, tmp_path):
