@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uintptr_t
 
 from cymempool._base.gil cimport drop_gil, retake_gil
@@ -73,9 +73,10 @@ cdef class CustomAllocator(Borrowed):
     `allocate` guarantees. To say that it has no memory, it raises `MemoryError` or returns 0.
     """
 
-    # Each live allocation holds a reference to this that the collector cannot see. Otherwise it could
-    # clear the functions of a garbage cycle before a buffer in the same cycle is freed.
-    cdef tuple _functions
+    # The two functions and `_live`. Each live allocation holds a reference to this that the collector cannot
+    # see. Otherwise it could clear them before a buffer in the same garbage cycle is freed. It is a list
+    # because the collector can clear neither a tuple nor a bound method, and would leak a cycle of those.
+    cdef list _functions
     cdef dict _live
     cdef object _failure  # per thread: what `allocate` raised
     cdef public bint _adopts_foreign
@@ -88,8 +89,8 @@ cdef class CustomAllocator(Borrowed):
             if not callable(function):
                 raise TypeError(f"{name} must be callable, not {type(function).__name__}")
         self._alignment = convert_alignment(alignment)
-        self._functions = (allocate, deallocate)
         self._live = {}
+        self._functions = [allocate, deallocate, self._live]
         self._failure = threading.local()
         self._adopts_foreign = self._needs_python = True
         if stream_ordered:
@@ -148,7 +149,7 @@ cdef class CustomAllocator(Borrowed):
 
     cdef void _free(self, uintptr_t ptr, size_t size, Timeline* timeline) noexcept:
         """An exception goes to `sys.unraisablehook`, and the free is not tried again."""
-        cdef tuple functions = self._functions
+        cdef list functions = self._functions
         del self._live[ptr]
         Py_DECREF(functions)
         functions[1](ptr, size, *self._stream_argument(timeline))
@@ -186,14 +187,16 @@ cdef class CustomAllocator(Borrowed):
 cdef class TableAllocator(Borrowed):
     """An allocator over the `cymempool_allocator` in a capsule."""
 
-    cdef object _capsule
+    cdef PyObject* _capsule  # held
     cdef const cymempool_allocator* _table
 
     def __init__(self, capsule):
         self._check_unopened()
         if not PyCapsule_IsValid(capsule, CYMEMPOOL_CAPSULE_NAME):
             raise TypeError(f"the capsule of a C table is named {CYMEMPOOL_CAPSULE_NAME.decode()!r}")
-        self._capsule = capsule
+        Py_INCREF(capsule)
+        Py_XDECREF(self._capsule)
+        self._capsule = <PyObject*>capsule
         self._table = <cymempool_allocator*>PyCapsule_GetPointer(capsule, CYMEMPOOL_CAPSULE_NAME)
         if self._table.version < 1:
             raise UnsupportedError("the C table has version 0; set it to CYMEMPOOL_TABLE_VERSION")
@@ -204,9 +207,10 @@ cdef class TableAllocator(Borrowed):
         self._freeing = IN_STREAM_ORDER
         self._place(self._table.device, MEMORY_TYPES[self._table.memory_type])
 
-    def __dealloc__(self):
-        if self._ledger.live_count:  # raw allocations that were never freed stay valid
-            Py_INCREF(self._capsule)
+    cdef void _teardown(self) noexcept:
+        Allocator._teardown(self)
+        if not self._ledger.live_count:  # raw allocations that were never freed stay valid
+            Py_XDECREF(self._capsule)
 
     cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:
         global table_failure

@@ -16,6 +16,10 @@ cdef struct PoolState:
     int context_device   # whose context and service stream to use
     bint owning
     uint64_t detached    # atomic: the handle has been given away, and may be dead
+    uint64_t trimming    # atomic: the other pools that are trimming this one now
+    PoolState* root      # itself or, for a view of one of our pools, that pool's state, which it holds
+
+    # Only those of the root are used.
     uint64_t peers       # a bit for each other device that we have given access
     PendingFrees pending
 
@@ -24,7 +28,9 @@ cdef struct PoolState:
 cdef class DriverPool(Allocator):
     cdef PoolState* _pool
 
-    cdef int _attach(self, int device, str memory_type, CUmemoryPool handle, bint owning) except -1
+    cdef int _attach(
+        self, int device, str memory_type, CUmemoryPool handle, bint owning, PoolState* root=*
+    ) except -1
     cdef Status _attribute(self, CUmemPool_attribute which, void* value, bint write) noexcept nogil
     cdef uint64_t _figure(self, CUmemPool_attribute which) noexcept nogil
     cdef Status _why_full(self, size_t size) noexcept nogil

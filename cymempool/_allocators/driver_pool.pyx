@@ -6,7 +6,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from cymempool._allocators.pending cimport any_pending, forget_pending, note_pending, settle
-from cymempool._base.atomic cimport load
+from cymempool._base.atomic cimport fetch_add, load
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.status cimport AT_LIMIT, CLOSED, NO_MEMORY, OK
 from cymempool._core.contract cimport IN_STREAM_ORDER, Grant, Request
@@ -35,11 +35,14 @@ cdef enum:
 cdef class DriverPool(Allocator):
     """What `MemPool` and `cuda-async` share."""
 
-    def __dealloc__(self):
+    cdef void _teardown(self) noexcept:
+        Allocator._teardown(self)
         if self._pool != NULL:
             leave(&self._pool.sibling)
 
-    cdef int _attach(self, int device, str memory_type, CUmemoryPool handle, bint owning) except -1:
+    cdef int _attach(
+        self, int device, str memory_type, CUmemoryPool handle, bint owning, PoolState* root=NULL
+    ) except -1:
         """Open the allocator on a pool. An owned pool is destroyed with it, even if this fails.
 
         A pool on the host works through the thread's current device.
@@ -50,6 +53,9 @@ cdef class DriverPool(Allocator):
         pool.sibling = Sibling(NULL, NULL, 0, device, give_back, destroy)
         pool.handle = handle
         pool.owning = owning
+        pool.root = pool if root == NULL else root
+        if root != NULL:
+            fetch_add(&root.sibling.holders, 1)
         pool.context_device = HOST
         try:
             pool.context_device = open_device(None if device == HOST else device)
@@ -70,8 +76,8 @@ cdef class DriverPool(Allocator):
         if status != OK:
             return status
         status = ask(self._pool, request.size, timeline, &ptr)
-        if is_full(status) and any_pending(&self._pool.pending):
-            request.outlook = settle(&self._pool.pending)
+        if is_full(status) and any_pending(&self._pool.root.pending):
+            request.outlook = settle(&self._pool.root.pending)
             status = ask(self._pool, request.size, timeline, &ptr)
         if status == OK and timeline != request.timeline:
             status = synchronize(timeline)
@@ -103,7 +109,7 @@ cdef class DriverPool(Allocator):
             status = cuda.cuMemFreeAsync(cookie, usable_handle(timeline))
             leave_device(&scope)
         if status == OK:
-            note_pending(&self._pool.pending, timeline)
+            note_pending(&self._pool.root.pending, timeline)
         return status
 
     cdef Status _trim(self, size_t keep) noexcept nogil:
@@ -139,7 +145,8 @@ cdef class DriverPool(Allocator):
 
     cdef Status _reset_peak_reserved(self) noexcept nogil:
         cdef uint64_t zero = 0
-        return self._attribute(cuda.CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &zero, True)
+        cdef Status status = self._attribute(cuda.CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &zero, True)
+        return OK if status == CLOSED else status  # a detached pool has only its own figures left
 
 
 @cython.final
@@ -217,7 +224,7 @@ cdef Status trim(PoolState* pool, size_t keep, Outlook* outlook) noexcept nogil:
     # The driver counts a free as done only once the host has seen its stream finish.
     if cuda.cuStreamQuery(service.handle) == OK:
         status = synchronize(service)
-    outlook[0] = settle(&pool.pending)
+    outlook[0] = settle(&pool.root.pending)
     status = status or cuda.cuMemPoolTrimTo(handle, keep)
     retake_gil(dropped)
     leave_device(&scope)
@@ -225,8 +232,13 @@ cdef Status trim(PoolState* pool, size_t keep, Outlook* outlook) noexcept nogil:
 
 
 cdef Outlook give_back(Sibling* sibling) noexcept nogil:
+    """A view leaves this to its root, which knows whether the handle has been given away."""
+    cdef PoolState* pool = <PoolState*>sibling
     cdef Outlook outlook = NOTHING
-    trim(<PoolState*>sibling, 0, &outlook)
+    if pool.root == pool:
+        fetch_add(&pool.trimming, 1)
+        trim(pool, 0, &outlook)
+        fetch_add(&pool.trimming, -1)
     return outlook
 
 
@@ -256,4 +268,6 @@ cdef void destroy(Sibling* sibling) noexcept nogil:
         cuda.cuMemPoolDestroy(pool.handle)  # returns at once; frees in flight keep their memory
         leave_device(&scope)
     forget_pending(&pool.pending)
+    if pool.root != pool:
+        leave(&pool.root.sibling)
     free(pool)

@@ -10,6 +10,8 @@ cdef class MemPool(DriverPool):
     cdef MemPool _owner             # the object that owns the handle, if this is a view of one of ours
     cdef readonly object _share_id  # names a shareable pool in every process; otherwise None
 
+    cdef int _own(self, int device, str memory_type, CUmemoryPool handle) except -1
+    cdef int _view(self, MemPool owner) except -1
     cdef CUmemoryPool _live_handle(self) except NULL
     cdef CUmemoryPool _enter(self, Scope* scope) except NULL
     cdef int _set_access(self, tuple devices, bint allowed) except -1

@@ -6,7 +6,7 @@ from libc.string cimport memset
 from posix.unistd cimport usleep
 
 from cymempool._allocators.driver_pool cimport enter_pool, is_full, open_pool_device, set_access
-from cymempool._base.atomic cimport load, store
+from cymempool._base.atomic cimport fetch_add, load
 from cymempool._base.status cimport OK, Status
 from cymempool._driver cimport cuda
 from cymempool._driver.device cimport (
@@ -63,6 +63,8 @@ cdef class MemPool(DriverPool):
             return UINT64_MAX if setting is None else parse_size(setting, lambda: device_capacity(ordinal))
 
         cdef uint64_t most = size_of(limit)
+        if isinstance(release_threshold, int) and release_threshold == UINT64_MAX:
+            release_threshold = None  # as another pool's attribute reads
         cdef uint64_t threshold = size_of(release_threshold)
         cdef uint64_t initial = 0 if initial_size is None else size_of(initial_size)
         for name, bound in (("limit", most), ("release_threshold", threshold)):
@@ -79,8 +81,7 @@ cdef class MemPool(DriverPool):
             self._limit = most
         cdef cuda.CUmemoryPool handle = create(&properties, ordinal)
         memory_type = "cuda-pinned" if pinned else "cuda-managed" if managed else "cuda"
-        self._attach(ordinal, memory_type, handle, True)
-        owners[<size_t>handle] = ref(self)
+        self._own(ordinal, memory_type, handle)
         self._share_id = os.urandom(16) if shareable else None
         check(self._attribute(cuda.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold, True))
         self._open_to_devices()
@@ -88,9 +89,10 @@ cdef class MemPool(DriverPool):
             self.allocate(initial, no_stream).close()
             self._ledger.peak_used = self._ledger.total_count = 0
 
-    def __dealloc__(self):
+    cdef void _teardown(self) noexcept:
         if self._pool != NULL and self._pool.owning:
             owners.pop(<size_t>self._pool.handle, None)
+        DriverPool._teardown(self)
 
     @staticmethod
     def default(device=None):
@@ -127,17 +129,18 @@ cdef class MemPool(DriverPool):
             raise ValueError(f"{handle} cannot be a pool handle")
         cdef cuda.CUmemoryPool raw = <cuda.CUmemoryPool><size_t>handle
         cdef MemPool pool = MemPool.__new__(MemPool)
-        pool._owner = owner_of(raw)
-        if pool._owner is None:
-            device, memory_type = locate_pool(handle)
-        elif owning:
+        cdef MemPool owner = owner_of(raw)
+        if owner is not None and owning:
             raise ValueError(f"the pool {handle:#x} is already owned by a MemPool; detach() that one first")
-        else:
-            device, memory_type = pool._owner._device, pool._owner._memory_type
-            pool._limit = pool._owner._limit
-        pool._attach(device, memory_type, raw, owning)
+        if owner is not None:
+            pool._view(owner)
+            pool._limit = owner._limit
+            return pool
+        device, memory_type = locate_pool(handle)
         if owning:
-            owners[handle] = ref(pool)
+            pool._own(device, memory_type, raw)
+        else:
+            pool._attach(device, memory_type, raw, False)
         return pool
 
     @property
@@ -153,19 +156,19 @@ cdef class MemPool(DriverPool):
         return PoolAttributes(self)
 
     def detach(self):
-        """Close this object and return the handle, which is now the caller's to destroy.
+        """Close this object and return the handle. If this object owned it, the caller now does.
 
         Live buffers stay valid.
         """
         with cython.critical_section(self):
             handle = <size_t>self._live_handle()
-            store(&self._pool.detached, 1)
+            fetch_add(&self._pool.detached, 1)  # unlike a store, it stays ahead of the load below
         self.close()
         if self._pool.owning:
             self._pool.owning = False
             owners.pop(handle, None)
         with nogil:
-            while load(&self._pool.sibling.holders) > 1:  # another pool is trimming this one
+            while load(&self._pool.trimming) and not cuda.refusal():  # after a fork, that thread is gone
                 usleep(100)
         return handle
 
@@ -231,6 +234,15 @@ cdef class MemPool(DriverPool):
 
         return reduce_buffer(self, buffer)
 
+    cdef int _own(self, int device, str memory_type, CUmemoryPool handle) except -1:
+        self._attach(device, memory_type, handle, True)
+        owners[<size_t>handle] = ref(self)
+        return 0
+
+    cdef int _view(self, MemPool owner) except -1:
+        self._owner = owner
+        return self._attach(owner._device, owner._memory_type, owner._live_handle(), False, owner._pool)
+
     cdef CUmemoryPool _live_handle(self) except NULL:
         if self._pool == NULL or load(&self._pool.detached):
             raise ClosedError("this MemPool has no handle: it has been detached")
@@ -258,7 +270,7 @@ cdef class MemPool(DriverPool):
             leave_device(&scope)
             check(status)
             bit = <uint64_t>(self._device != HOST) << peer
-            self._pool.peers = self._pool.peers | bit if allowed else self._pool.peers & ~bit
+            self._pool.root.peers = self._pool.root.peers | bit if allowed else self._pool.root.peers & ~bit
         return 0
 
     cdef int _open_to_devices(self) except -1:

@@ -43,6 +43,7 @@ from cymempool._base.errors import ClosedError, Error, NoDeviceError, Unsupporte
 cdef object exported = weakref.WeakValueDictionary()  # by `_share_id`
 cdef object imported = weakref.WeakValueDictionary()
 cdef object importing = threading.RLock()             # of `imported`, and of each pool's `_mappings`
+cdef set leased = set()                               # every Mapping: keeps its pool from the collector
 
 
 @cython.final
@@ -51,8 +52,10 @@ cdef class Hold:
     """Defers a buffer's free until this is called. To the free it looks like a live graph."""
 
     cdef Timeline* timeline
+    cdef object pool  # never garbage meanwhile: the collector would take it out of `exported`
 
     def __cinit__(self, Buffer buffer):
+        self.pool = buffer._allocator
         self.timeline = new_timeline(GRAPH, buffer._allocator._device, NULL, 0)
         cdef Use* use = NULL if self.timeline == NULL else new_use(hold(self.timeline), NULL)
         if use == NULL:
@@ -79,6 +82,7 @@ cdef class Hold:
 cdef class Mapping:
     """An imported allocation. The driver maps it once, however often it is received."""
 
+    cdef MemPool pool
     cdef bytes ticket    # the driver's export data
     cdef uintptr_t base  # before any padding for alignment
     cdef uintptr_t home  # the base in the exporter
@@ -103,14 +107,15 @@ cdef class ImportedPool(MemPool):
         raise TypeError("an imported pool comes from unpickling a MemPool")
 
     def __cinit__(self):
+        self._file = -1
         self._mappings = {}
         self._received = {}
-        self._file = -1
         self._needs_python = True
 
-    def __dealloc__(self):
+    cdef void _teardown(self) noexcept:
         if self._file >= 0:
             close(self._file)
+        MemPool._teardown(self)
 
     def detach(self):
         """An imported pool keeps its handle, which its buffers need."""
@@ -158,6 +163,7 @@ cdef class ImportedPool(MemPool):
             del self._received[ptr], self._mappings[mapping.home]
             if self._owner is None:
                 check(unmap(self._pool.context_device, mapping.base))
+            leased.remove(mapping)
             os.close(mapping.lease)
 
     cdef Buffer _receive(self, bytes ticket, uintptr_t home, size_t offset, size_t size, int lease):
@@ -167,9 +173,10 @@ cdef class ImportedPool(MemPool):
             mapping = self._mappings.get(home)
             if mapping is None:
                 mapping = Mapping()
-                mapping.ticket, mapping.home, mapping.lease = ticket, home, lease
+                mapping.pool, mapping.ticket, mapping.home, mapping.lease = self, ticket, home, lease
                 mapping.base = home if self._owner is not None else self._map(ticket)
                 self._mappings[home] = self._received[mapping.base + offset] = mapping
+                leased.add(mapping)
             else:
                 os.close(lease)  # the first one does for both
             mapping.holders += 1
@@ -203,6 +210,7 @@ def reduce_buffer(MemPool pool, Buffer buffer):
     cdef uintptr_t ptr = buffer._allocation.ptr
     cdef uintptr_t base = buffer._allocation.cookie
     cdef Mapping mapping
+    check(cuda.refusal())
     if ptr == 0:
         return _open_buffer, (describe(pool), None)
     pool._live_handle()
@@ -255,6 +263,17 @@ def _open_buffer(tuple description, parcel, ticket=None, home=0, offset=0, size=
     except BaseException:
         os.close(lease)
         raise
+
+
+def _after_fork():
+    """A forked child can neither use the memory nor free it, so its copies of the leases end at once."""
+    global importing
+    importing = threading.RLock()  # another thread may have held it
+    while leased:
+        close((<Mapping>leased.pop()).lease)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 cdef tuple describe(MemPool pool):
@@ -328,7 +347,7 @@ cdef ImportedPool import_pool(share_id, address, str memory_type, size_t file):
         )
     leave_device(&scope)
     check(status)
-    pool._attach(device, memory_type, handle, True)
+    pool._own(device, memory_type, handle)
     pool._share_id, pool._file = share_id, os.dup(file)
     pool._open_to_devices()
     return pool
@@ -336,8 +355,8 @@ cdef ImportedPool import_pool(share_id, address, str memory_type, size_t file):
 
 cdef ImportedPool view_of(MemPool owner):
     cdef ImportedPool pool = ImportedPool.__new__(ImportedPool)
-    pool._attach(owner._device, owner._memory_type, owner._live_handle(), False)
-    pool._owner, pool._share_id = owner, owner._share_id
+    pool._view(owner)
+    pool._share_id = owner._share_id
     return pool
 
 

@@ -1,6 +1,7 @@
 """Other libraries' resources and C tables as allocators, in each role that an allocator can have."""
 
 import ctypes
+import weakref
 from ctypes import POINTER, c_int, c_int32, c_size_t, c_uint32, c_void_p
 
 import pytest
@@ -223,6 +224,18 @@ def test_table_of_an_allocator_keeps_it_alive():
     assert allocator.allocate(100, alignment=8192).ptr % 8192 == 0
     with pytest.raises(cm.OutOfMemoryError):
         allocator.allocate(64 * MIB)
+
+
+def test_table_is_let_go_with_its_allocator():
+    arena = cm.Arena(cm.HOST)
+    allocator, reference = cm.adapt(arena.c_table()), weakref.ref(arena)
+    del arena
+    allocator.allocate(100).close()
+    assert reference() is not None
+
+    del allocator
+
+    assert reference() is None
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,12 @@ def test_switches_flip(pool, name):
         assert driver.pool_attribute(pool.handle, name) == value
 
 
+def test_new_pool_takes_the_threshold_that_another_reads():
+    threshold = cm.MemPool(0).attributes.release_threshold
+
+    assert cm.MemPool(0, release_threshold=threshold).attributes.release_threshold == threshold
+
+
 def test_threshold_takes_sizes_and_what_it_reads(pool):
     everything = pool.attributes.release_threshold
     for given, expected in (
@@ -341,7 +347,8 @@ def test_detached_pool_never_touches_its_handle():
         with pytest.raises(ValueError, match=r"detached|closed"):
             use()
     pool.trim_to(0)
-    assert pool.stats().used == 0
+    pool.reset_peaks()
+    assert pool.stats().used == pool.stats().peak_used == 0
 
 
 @pytest.mark.parametrize(

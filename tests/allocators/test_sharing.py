@@ -1,9 +1,14 @@
 """Pools and buffers between real processes. The simulated driver aborts if the frees come out of order."""
 
+import gc
 import multiprocessing
+import operator
 import os
 import pickle
+import signal
 import time
+import warnings
+import weakref
 
 import pytest
 
@@ -284,3 +289,72 @@ def test_device_is_found_whatever_its_ordinal_there(monkeypatch):
         other(identity, cm.MemPool(0, shareable=True))
     assert other.finish() == 0
     wait_until_free(pool)
+
+
+def test_pool_that_only_garbage_held_is_still_home_to_its_buffers(peer):
+    cycle = [filled(cm.MemPool(0, shareable=True), 12)]
+    cycle.append(cycle)
+    ptr, handle = cycle[0].ptr, cycle[0].allocator.handle
+    peer(keep, "buffer", cycle[0])
+    del cycle
+    gc.collect()
+
+    returned = peer(on_held, "buffer", identity)
+    pool = peer(on_held, "buffer", operator.attrgetter("allocator"))
+    peer(drop, "buffer")
+
+    assert (returned.ptr, pool.handle) == (ptr, handle)
+    returned.close()
+    wait_until_free(pool)
+
+
+def collect_behind_a_gate(name):
+    cycle = [held.pop(name)]
+    cycle.append(cycle)
+    held["gate"] = driver.Gate(cycle[0].stream)
+    reference = weakref.ref(cycle[0].allocator)
+    del cycle
+    gc.collect()
+    return reference() is not None
+
+
+def test_collector_leaves_an_imported_pool_alone_until_its_frees_are_done(pool, peer):
+    peer(keep, "buffer", filled(pool, 1))
+
+    is_intact = peer(collect_behind_a_gate, "buffer")
+    peer(on_held, "gate", driver.Gate.open)
+
+    assert is_intact
+
+
+def own_again(pool):
+    cm.MemPool.from_handle(pool.handle, owning=True)
+
+
+def test_imported_pools_handle_cannot_get_a_second_owner(pool, peer):
+    with pytest.raises(ValueError, match="already owned"):
+        peer(own_again, pool)
+
+
+def fork_a_sleeper():
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of a fork beside threads
+        pid = os.fork()
+    if pid == 0:
+        time.sleep(60)
+        os._exit(0)
+    return pid
+
+
+def end(pid):
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def test_importers_forked_child_does_not_hold_the_memory(pool, peer):
+    peer(keep, "buffer", filled(pool, 1))
+    pid = peer(fork_a_sleeper)
+    try:
+        peer(drop, "buffer")
+        wait_until_free(pool)
+    finally:
+        peer(end, pid)
