@@ -24,11 +24,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs two devices")
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # so that the collections of the leak check have little to look through
-
-
 @functools.cache
 def fallback_allocators():
     """The allocators that serve a device with no pool. Trimming them also makes our own lasting streams."""
@@ -57,6 +52,8 @@ def holdings():
 @pytest.fixture(autouse=True)
 def leak_check(request):
     """Fails a test that leaves an allocator, an allocation or (on the simulation) a driver object behind."""
+    gc.collect()
+    gc.freeze()  # so that collections during the test and the check have little to look through
     before = holdings()
     yield
     driver.open_all_gates()

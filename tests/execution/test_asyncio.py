@@ -17,6 +17,7 @@ from cymempool import ops
 from cymempool._execution import watcher
 from tests.execution.routes import awaited, held, wait_until
 from tests.simdriver import control
+from tests.support.memory import pinned_arena
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -311,7 +312,6 @@ import asyncio, os, cymempool as cm
 from cymempool import ops
 from tests.simdriver import control
 from tests.support import driver
-from tests.support.memory import needs_pinned_pages, pinned_arena
 stream = cm.Stream(0)
 cm.set_default_policy(cm.SingleStream(stream))
 """
