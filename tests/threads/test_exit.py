@@ -7,6 +7,7 @@ from tests.support.processes import run_python
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.timeout(300)  # a real driver makes and destroys contexts one at a time, about a second each
 def test_fifty_processes_exit_quietly_with_live_buffers_and_a_busy_daemon_thread():
     source = """
         import threading

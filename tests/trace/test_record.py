@@ -261,15 +261,18 @@ def test_a_file_that_is_being_recorded_to_is_refused_and_left_whole(path, arena)
 
 def test_a_child_that_outlives_a_killed_job_does_not_keep_its_file(path):
     body = """
-        import time
+        import contextlib, time
         job = os.getpid()
         with cm.record_trace(path):
             if os.fork():
                 os.kill(job, 9)
         while os.getppid() == job:
             time.sleep(0.01)
-        with cm.record_trace(path):
-            arena.allocate(5).close()
+        for _ in range(500):  # the job's last thread can close its files after that
+            with contextlib.suppress(OSError), cm.record_trace(path):
+                arena.allocate(5).close()
+                break
+            time.sleep(0.01)
     """
     run_job(path, body)
     assert [row["Size"] for row in rows(path)] == ["5", "5"]
