@@ -9,6 +9,7 @@ import pytest
 
 import cymempool as cm
 from cymempool._driver.device import device_capacity
+from cymempool._driver.features import usable_features
 from tests.support import driver
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "thrust_pool.py"
@@ -35,6 +36,8 @@ def test_example_compiles_and_its_tables_can_be_read(example):
 @pytest.mark.real
 @pytest.mark.parametrize("kind", [cm.Arena, cm.MemPool])
 def test_thrust_and_libcudacxx_on_a_pool(example, kind):
+    if kind is cm.MemPool and "pool-limit" not in usable_features():
+        pytest.skip("the header or the driver lacks pool-limit")
     pool, stream = kind(0, limit="64MiB"), cm.Stream(0)
     capsule = pool.c_table()
     table = example.table_in(capsule)
