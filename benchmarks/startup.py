@@ -15,14 +15,21 @@ from pathlib import Path
 
 MOST_IMPORT_MS = 30
 MOST_BUILD_SECONDS = 180
-TIME_THE_IMPORT = "import time; t = time.perf_counter(); import cymempool; print(time.perf_counter() - t)"
+
+
+def milliseconds_for(statement: str) -> float:
+    """The median over fresh interpreters."""
+    program = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    return 1000 * statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(21)
+    )
 
 
 def main() -> int:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    runs = [subprocess.check_output([sys.executable, "-c", TIME_THE_IMPORT]) for _ in range(21)]
-    milliseconds = statistics.median(map(float, runs)) * 1000
+    milliseconds = milliseconds_for("import cymempool")
     print(f"import: {milliseconds:.1f} ms (target {MOST_IMPORT_MS})")
+    print(f"import, and the first use of Arena: {milliseconds_for('from cymempool import Arena'):.1f} ms")
 
     with tempfile.TemporaryDirectory() as folder:
         build = [sys.executable, "setup.py", "-q", "build_ext", "--build-lib", folder, "--build-temp", folder]

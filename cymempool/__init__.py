@@ -2,14 +2,6 @@
 
 import os as _os
 
-from cymempool._allocators.arena.arena import Arena
-from cymempool._allocators.mempool import MemPool
-from cymempool._allocators.names import (
-    allocator_names,
-    create_allocator,
-    register_allocator,
-    unregister_allocator,
-)
 from cymempool._base.constants import HOST
 from cymempool._base.errors import (
     CudaError,
@@ -19,50 +11,69 @@ from cymempool._base.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from cymempool._core.allocator import Allocator
-from cymempool._core.buffer import Buffer
-from cymempool._core.stats import Stats
-from cymempool._driver.device import device_count
-from cymempool._driver.event import Event
-from cymempool._driver.features import build_info
-from cymempool._driver.stream import SYNC, Stream
-from cymempool._execution.context import ExecutionContext
-from cymempool._execution.registry import (
-    clear_device_pool,
-    get_device_pool,
-    pool_for_stream,
-    set_device_pool,
-    using_pool,
-)
 
 TYPE_CHECKING = False  # importing typing would double the import time of the package
 if TYPE_CHECKING:
     from cymempool import ops
     from cymempool._allocators.adapt import adapt
+    from cymempool._allocators.arena.arena import Arena
     from cymempool._allocators.custom import CustomAllocator
+    from cymempool._allocators.mempool import MemPool
+    from cymempool._allocators.names import (
+        allocator_names,
+        create_allocator,
+        register_allocator,
+        unregister_allocator,
+    )
+    from cymempool._core.allocator import Allocator
+    from cymempool._core.buffer import Buffer
+    from cymempool._core.stats import Stats
+    from cymempool._driver.device import device_count
+    from cymempool._driver.event import Event
+    from cymempool._driver.features import build_info
     from cymempool._driver.pointers import memory_type_of
+    from cymempool._driver.stream import SYNC, Stream
+    from cymempool._execution.context import ExecutionContext
     from cymempool._execution.future import DeviceFuture
     from cymempool._execution.graph import Graph
     from cymempool._execution.op import DeviceOp
     from cymempool._execution.policy import RoundRobin, SingleStream, set_default_policy
+    from cymempool._execution.registry import (
+        clear_device_pool,
+        get_device_pool,
+        pool_for_stream,
+        set_device_pool,
+        using_pool,
+    )
     from cymempool._execution.tensor import Tensor
     from cymempool._trace.record import record_trace
 
-# The names that load on first use, and their modules.
-_LAZY = {
-    "CustomAllocator": "_allocators.custom",
-    "DeviceFuture": "_execution.future",
-    "DeviceOp": "_execution.op",
-    "Graph": "_execution.graph",
-    "RoundRobin": "_execution.policy",
-    "SingleStream": "_execution.policy",
-    "Tensor": "_execution.tensor",
-    "adapt": "_allocators.adapt",
-    "memory_type_of": "_driver.pointers",
+# The names that load on first use, by module.
+_MODULES = {
+    "_allocators.adapt": "adapt",
+    "_allocators.arena.arena": "Arena",
+    "_allocators.custom": "CustomAllocator",
+    "_allocators.mempool": "MemPool",
+    "_allocators.names": "allocator_names create_allocator register_allocator unregister_allocator",
+    "_core.allocator": "Allocator",
+    "_core.buffer": "Buffer",
+    "_core.stats": "Stats",
+    "_driver.device": "device_count",
+    "_driver.event": "Event",
+    "_driver.features": "build_info",
+    "_driver.pointers": "memory_type_of",
+    "_driver.stream": "SYNC Stream",
+    "_execution.context": "ExecutionContext",
+    "_execution.future": "DeviceFuture",
+    "_execution.graph": "Graph",
+    "_execution.op": "DeviceOp",
+    "_execution.policy": "RoundRobin SingleStream set_default_policy",
+    "_execution.registry": "clear_device_pool get_device_pool pool_for_stream set_device_pool using_pool",
+    "_execution.tensor": "Tensor",
+    "_trace.record": "record_trace",
     "ops": "ops",
-    "record_trace": "_trace.record",
-    "set_default_policy": "_execution.policy",
 }
+_LAZY = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 __all__ = [
     "HOST",
