@@ -103,7 +103,8 @@ def test_replay_runs(installed):
 
 
 def test_import_loads_nothing_heavy(installed):
-    code = "import sys, cymempool; print(*sys.modules, *open('/proc/self/maps').read().split('/'))"
+    code = "import sys; from cymempool import Arena; "
+    code += "print(*sys.modules, *open('/proc/self/maps').read().split('/'))"
     loaded = set(run(installed / "python", "-c", code, cwd=installed).split())
 
     assert "cymempool._driver.cuda" in loaded
