@@ -178,10 +178,3 @@ def device_capacity(device) -> int:
         return host_memory()
     check(cuda.cuDeviceTotalMem(&total, ordinal))
     return total
-
-
-def device_memory(device) -> tuple:
-    """The free and the total bytes on a device. This opens its context."""
-    cdef size_t free = 0
-    check(free_memory(open_device(device), &free))
-    return free, device_capacity(device)
