@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from cymempool._allocators.custom import CustomAllocator, TableAllocator
+from cymempool._allocators.custom import CustomAllocator
+from cymempool._allocators.table_allocator import TableAllocator
 from cymempool._base.constants import HOST
 from cymempool._core.allocator import Allocator
 from cymempool._driver.pointers import memory_type_of

@@ -1,14 +1,8 @@
 from collections.abc import Callable
-from typing import final
 
 from typing_extensions import disjoint_base
 
-from cymempool._core.allocator import Allocator
-
-MEMORY_TYPES: tuple[str, ...]
-
-@disjoint_base
-class Borrowed(Allocator): ...
+from cymempool._allocators.borrowed import Borrowed
 
 @disjoint_base
 class CustomAllocator(Borrowed):
@@ -23,7 +17,3 @@ class CustomAllocator(Borrowed):
         stream_ordered: bool = False,
         alignment: int = 256,
     ) -> None: ...
-
-@final
-class TableAllocator(Borrowed):
-    def __init__(self, capsule: object) -> None: ...

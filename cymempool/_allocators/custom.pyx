@@ -1,17 +1,15 @@
-"""Allocators that call someone else's code: Python callables, or a C table."""
+"""An allocator that calls two Python functions."""
 
 cimport cython
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF, PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uintptr_t
 
-from cymempool._base.gil cimport drop_gil, retake_gil
+from cymempool._allocators.borrowed cimport Borrowed
 from cymempool._base.status cimport CALLBACK_FAILED, CLOSED, EXITING, NO_MEMORY, OK, Status
 from cymempool._core.acquire cimport convert_alignment
 from cymempool._core.allocator cimport Allocator
-from cymempool._core.contract cimport DEFAULT_ALIGNMENT, IN_STREAM_ORDER, Grant, Request
-from cymempool._driver.cuda cimport error_name
-from cymempool._driver.device cimport HOST, Scope, enter_device, leave_device, open_device
+from cymempool._core.contract cimport IN_STREAM_ORDER, Grant, Request
+from cymempool._driver.device cimport HOST, Scope
 from cymempool._driver.failure cimport check
 from cymempool._driver.identity cimport legacy_timeline, service_stream
 from cymempool._driver.stream cimport Stream, stream_of_timeline
@@ -19,49 +17,7 @@ from cymempool._driver.timeline cimport IMMEDIATE, Timeline, synchronize, usable
 
 import threading
 
-from cymempool._base.errors import CudaError, Error, UnsupportedError
 from cymempool._base.sizes import as_integer
-from cymempool._core.ctable import MEMORY_TYPES
-
-include "../include/cymempool_table.pxd"
-
-cdef extern from * nogil:
-    """
-    #if PY_VERSION_HEX < 0x030D0000
-    #define Py_IsFinalizing _Py_IsFinalizing
-    #endif
-    static __thread int cym_table_failure;
-    """
-    bint Py_IsFinalizing()
-    int table_failure "cym_table_failure"  # what a table's `allocate` last returned on this thread
-
-
-@cython.no_gc_clear
-cdef class Borrowed(Allocator):
-    """What the two kinds share. Their code runs with the device's context current, and never at exit."""
-
-    cdef int _context_device  # HOST for ordinary host memory, which needs none
-
-    cdef int _place(self, device, memory_type) except -1:
-        if memory_type not in MEMORY_TYPES:
-            raise ValueError(f"a memory type is one of {', '.join(MEMORY_TYPES)}, not {memory_type!r}")
-        cdef bint on_host = memory_type in ("host", "cuda-pinned")
-        cdef int ordinal = HOST if on_host and device is None else open_device(device)
-        if on_host and ordinal != HOST:
-            raise ValueError(f"{memory_type} memory is on the host, so the device must be HOST, not {device}")
-        if ordinal == HOST and not on_host:
-            raise ValueError(f'{memory_type} memory needs a device; on HOST, give memory_type="host"')
-        self._context_device = open_device(None) if memory_type == "cuda-pinned" else ordinal
-        return self._open(ordinal, memory_type)
-
-    cdef Status _enter(self, Scope* scope) noexcept nogil:
-        if Py_IsFinalizing():
-            return EXITING
-        return OK if self._context_device == HOST else enter_device(self._context_device, scope)
-
-    cdef void _leave(self, Scope* scope) noexcept nogil:
-        if self._context_device != HOST:
-            leave_device(scope)
 
 
 @cython.no_gc_clear
@@ -180,86 +136,3 @@ cdef class CustomAllocator(Borrowed):
         if status == CALLBACK_FAILED:
             raise self._failure.__dict__.pop("error")
         return Allocator._raise(self, status)
-
-
-@cython.final
-@cython.no_gc_clear
-cdef class TableAllocator(Borrowed):
-    """An allocator over the `cymempool_allocator` in a capsule."""
-
-    cdef PyObject* _capsule  # held
-    cdef const cymempool_allocator* _table
-
-    def __init__(self, capsule):
-        self._check_unopened()
-        if not PyCapsule_IsValid(capsule, CYMEMPOOL_CAPSULE_NAME):
-            raise TypeError(f"the capsule of a C table is named {CYMEMPOOL_CAPSULE_NAME.decode()!r}")
-        Py_INCREF(capsule)
-        Py_XDECREF(self._capsule)
-        self._capsule = <PyObject*>capsule
-        self._table = <cymempool_allocator*>PyCapsule_GetPointer(capsule, CYMEMPOOL_CAPSULE_NAME)
-        if self._table.version < 1:
-            raise UnsupportedError("the C table has version 0; set it to CYMEMPOOL_TABLE_VERSION")
-        if self._table.allocate == NULL or self._table.deallocate == NULL:
-            raise ValueError("the C table lacks its allocate or its deallocate function")
-        if not 0 <= self._table.memory_type < len(MEMORY_TYPES):
-            raise ValueError(f"the C table has the unknown memory type {self._table.memory_type}")
-        self._freeing = IN_STREAM_ORDER
-        self._place(self._table.device, MEMORY_TYPES[self._table.memory_type])
-
-    cdef void _teardown(self) noexcept:
-        Allocator._teardown(self)
-        if not self._ledger.live_count:  # raw allocations that were never freed stay valid
-            Py_XDECREF(self._capsule)
-
-    cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil:
-        global table_failure
-        cdef void* stream = stream_argument(request.timeline)
-        cdef void* ptr = NULL
-        cdef Scope scope
-        cdef Status status = self._enter(&scope)
-        if status != OK:
-            return status
-        cdef void* dropped = drop_gil()
-        cdef int code = self._table.allocate(
-            self._table.context, request.size, DEFAULT_ALIGNMENT, stream, &ptr
-        )
-        cdef bint misaligned = code == CYMEMPOOL_OK and <uintptr_t>ptr % DEFAULT_ALIGNMENT
-        if misaligned:
-            self._table.deallocate(self._table.context, ptr, request.size, DEFAULT_ALIGNMENT, stream)
-        retake_gil(dropped)
-        self._leave(&scope)
-        if code == CYMEMPOOL_OUT_OF_MEMORY or (code == CYMEMPOOL_OK and ptr == NULL):
-            return NO_MEMORY
-        table_failure = code
-        grant[0] = Grant(<uintptr_t>ptr, <uintptr_t>ptr)
-        return CALLBACK_FAILED if code != CYMEMPOOL_OK or misaligned else OK
-
-    cdef Status _deallocate(self, uintptr_t cookie, size_t size, Timeline* timeline) noexcept nogil:
-        cdef Scope scope
-        cdef Status status = self._enter(&scope)
-        if status != OK:
-            return OK if status == EXITING else status
-        cdef void* dropped = drop_gil()
-        # A failure is not passed on: the free would be tried again, and may have been half done.
-        self._table.deallocate(
-            self._table.context, <void*>cookie, size, DEFAULT_ALIGNMENT, stream_argument(timeline)
-        )
-        retake_gil(dropped)
-        self._leave(&scope)
-        return OK
-
-    cdef int _raise(self, Status status) except -1:
-        if status != CALLBACK_FAILED:
-            return Allocator._raise(self, status)
-        if table_failure == CYMEMPOOL_OK:
-            raise ValueError("the C table returned an address that is not aligned as it was asked")
-        if table_failure > 0:
-            raise CudaError(table_failure, error_name(table_failure), "the C table's allocate")
-        if table_failure == CYMEMPOOL_CLOSED:
-            return Allocator._raise(self, CLOSED)
-        raise Error(f"the C table's allocate failed with status {table_failure} of cymempool.h")
-
-
-cdef void* stream_argument(Timeline* timeline) noexcept nogil:
-    return CYMEMPOOL_SYNC if timeline.kind == IMMEDIATE else <void*>usable_handle(timeline)

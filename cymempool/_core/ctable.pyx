@@ -9,9 +9,9 @@ from cymempool._base cimport status as statuses
 from cymempool._base.atomic cimport load
 from cymempool._base.hints cimport unlikely
 from cymempool._base.lock cimport Lock, lock, unlock
-from cymempool._base.records cimport drop_record, new_record, stock
+from cymempool._base.records cimport drop_record
 from cymempool._base.status cimport OK, Status, is_out_of_memory
-from cymempool._base.table cimport Entry, table_insert, table_link_to, table_unlink
+from cymempool._base.table cimport Entry, table_link_to, table_unlink
 from cymempool._core.contract cimport (
     DEFAULT_ALIGNMENT,
     MAX_ALIGNMENT,
@@ -26,7 +26,7 @@ from cymempool._core.contract cimport (
 from cymempool._core.deferred cimport linger
 from cymempool._core.known cimport get_to_know, known_as, known_for, pass_on_hold
 from cymempool._core.observer cimport FAILED, OWNER_COMPILED, observe
-from cymempool._core.raw cimport keep_raw, record_raw, take_out_raw
+from cymempool._core.raw cimport insert_raw, keep_raw, record_raw, stock_raw, take_out_raw
 from cymempool._core.release cimport recycle, release
 from cymempool._core.take cimport is_unwatched, order_for, take
 from cymempool._core.uses cimport move_to
@@ -103,16 +103,14 @@ cdef inline uintptr_t allocate_on_known(
     AllocatorCore core, size_t size, size_t alignment, Known* known
 ) noexcept nogil:
     """Under the lock. 0 if it takes more than that."""
-    if unlikely(known == NULL or core._closed or not stock(&core._raw_records, sizeof(Allocation), 1)):
+    if unlikely(known == NULL or core._closed or not stock_raw(core)):
         return 0
     cdef Grant grant = core._reuse(size, alignment, order_for(core, known.timeline))
     if unlikely(not grant.ptr):
         return 0
     count_allocation(&core._ledger, size)
     pass_on_hold(known)
-    cdef Allocation* kept = <Allocation*>new_record(&core._raw_records)
-    kept[0] = plain_allocation(grant.ptr, grant.cookie, size, OWNER_COMPILED, known.timeline, True)
-    table_insert(&core._raw, &kept.entry)
+    insert_raw(core, plain_allocation(grant.ptr, grant.cookie, size, OWNER_COMPILED, known.timeline, True))
     return grant.ptr
 
 

@@ -1,6 +1,8 @@
 from libc.stdint cimport uintptr_t
 
+from cymempool._base.records cimport new_record, stock
 from cymempool._base.status cimport Status
+from cymempool._base.table cimport table_insert
 from cymempool._core.contract cimport Allocation, AllocatorCore
 from cymempool._driver.timeline cimport Timeline
 
@@ -9,3 +11,16 @@ cdef Status keep_raw(AllocatorCore core, Allocation* allocation) noexcept nogil
 cdef bint take_out_raw(AllocatorCore core, uintptr_t ptr, Allocation* allocation) noexcept nogil
 cdef Status record_raw(AllocatorCore core, uintptr_t ptr, Timeline* named) noexcept nogil
 cdef void forget_raw(AllocatorCore core) noexcept nogil
+
+
+# These are called under the lock.
+
+cdef inline bint stock_raw(AllocatorCore core) noexcept nogil:
+    """Call before each `insert_raw`; false if malloc fails."""
+    return stock(&core._raw_records, sizeof(Allocation), 1)
+
+
+cdef inline void insert_raw(AllocatorCore core, Allocation allocation) noexcept nogil:
+    cdef Allocation* kept = <Allocation*>new_record(&core._raw_records)
+    kept[0] = allocation
+    table_insert(&core._raw, &kept.entry)

@@ -13,6 +13,7 @@ from cymempool._driver.device cimport HOST
 from cymempool._driver.timeline cimport LEGACY, OWN, Timeline, immediate
 
 
+cdef Status admit(AllocatorCore core, size_t size) noexcept nogil
 cdef Status take_in_general(AllocatorCore core, Request* request, Allocation* allocation) noexcept nogil
 
 

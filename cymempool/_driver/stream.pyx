@@ -122,6 +122,11 @@ cdef class Stream:
         return f"<Stream {self.handle:#x} on device {self.device}>"
 
 
+def to_stream(stream, int device) -> Stream:
+    """Convert a stream argument. `device` says whose default stream a foreign 0, 1 or 2 is."""
+    return as_stream(stream, device)
+
+
 def is_capturing(Stream stream not None) -> bool:
     """Whether work queued on the stream would join, or invalidate, a graph capture."""
     if stream.timeline.device == HOST:

@@ -6,7 +6,7 @@ from cymempool._base.status cimport OK, Status
 from cymempool._driver cimport cuda
 from cymempool._driver.device cimport HOST, Scope, enter_device, leave_device
 from cymempool._driver.failure cimport check
-from cymempool._driver.stream cimport Stream, as_stream
+from cymempool._driver.stream cimport Stream
 
 
 cdef enum:
@@ -63,11 +63,6 @@ def call_on_device(Stream stream not None, function):
         return function()
     finally:
         leave_device(&scope)
-
-
-def to_stream(stream, int device) -> Stream:
-    """Convert a stream argument. `device` says whose default stream a foreign 0, 1 or 2 is."""
-    return as_stream(stream, device)
 
 
 cdef size_t period(const unsigned char* pattern, size_t length) noexcept nogil:

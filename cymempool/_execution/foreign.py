@@ -14,8 +14,7 @@ from cymempool._core.dlpack import Unpacked
 from cymempool._core.export import DEVICE_TYPES
 from cymempool._driver.ordering import order_after
 from cymempool._driver.pointers import locate
-from cymempool._driver.stream import SYNC, Stream
-from cymempool._driver.transfer import to_stream
+from cymempool._driver.stream import SYNC, Stream, to_stream
 from cymempool._execution.layout import Layout, check_layout, dtype_of_dlpack
 
 if TYPE_CHECKING:

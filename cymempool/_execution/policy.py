@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from cymempool._base.constants import HOST
 from cymempool._base.sizes import as_integer
-from cymempool._driver.stream import SYNC, Stream
-from cymempool._driver.transfer import to_stream
+from cymempool._driver.stream import SYNC, Stream, to_stream
 
 if TYPE_CHECKING:
     from cymempool._driver.stream import _StreamLike

@@ -4,15 +4,7 @@ cimport cython
 from cpython.pylifecycle cimport Py_IsInitialized
 from libc.stdint cimport SIZE_MAX, uintptr_t
 
-from cymempool._allocators.arena.branches cimport (
-    allocate_in_branch,
-    begin_shortage,
-    end_shortage,
-    free_in_branch,
-    gather,
-    gather_old,
-    note_collision,
-)
+from cymempool._allocators.arena.branches cimport allocate_in_branch, free_in_branch, note_collision
 from cymempool._allocators.arena.debug cimport (
     Guarded,
     Watch,
@@ -23,6 +15,7 @@ from cymempool._allocators.arena.debug cimport (
     free_guarded,
     unlink,
 )
+from cymempool._allocators.arena.gathering cimport begin_shortage, end_shortage, gather, gather_old
 from cymempool._allocators.arena.grow cimport serve
 from cymempool._allocators.arena.heap cimport UNIT, Block
 from cymempool._allocators.arena.lanes cimport put_in_lane, take_at_hand

@@ -9,8 +9,3 @@ from cymempool._driver.timeline cimport Timeline
 cdef void note_collision(State* state, void* argument, Timeline* timeline) noexcept nogil
 cdef uintptr_t allocate_in_branch(State* state, size_t size, void* argument) noexcept nogil
 cdef bint free_in_branch(State* state, uintptr_t ptr, void* argument, bint on_its_own) noexcept nogil
-cdef void gather(State* state) noexcept nogil
-cdef bint begin_shortage(State* state) noexcept nogil
-cdef void end_shortage(State* state) noexcept nogil
-cdef void gather_old(State* state) noexcept nogil
-cdef void free_branches(State* state) noexcept nogil

@@ -1,57 +1,40 @@
-"""Branches: private heaps for threads that keep colliding on the arena's lock through the C table.
-
-A branch serves one thread and one stream out of chunks that it borrows from the arena. Whatever needs
-the whole truth (statistics, a trim, a shortage, a pointer that is not in the raw map) gathers the
-branches first: their blocks join the arena's heap, and their allocations its map, as if they had always
-been there.
-
-A branch's lock may be held while the arena's is taken, never the other way round, and only without the GIL.
-"""
+"""Opening a thread's branch (see branch.pxd), serving the thread from it, and keeping it stocked."""
 
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
+from cymempool._allocators.arena.branch cimport Branch
 from cymempool._allocators.arena.fit cimport take_block
+from cymempool._allocators.arena.gathering cimport close_branch, gather, gather_old, may_open
 from cymempool._allocators.arena.grow cimport serve
 from cymempool._allocators.arena.heap cimport (
     LARGE,
     SMALL_BELOW,
     UNIT,
     Block,
-    Heap,
     add_range,
     give,
     set_stamp,
     stamp_of,
-    unlist,
     zone_of,
 )
-from cymempool._allocators.arena.lanes cimport put_in_lane, put_in_lane_as_of
+from cymempool._allocators.arena.lanes cimport put_in_lane
 from cymempool._allocators.arena.placement cimport GRANULE
-from cymempool._allocators.arena.recent cimport MOST_RECENT, Recent, keep_recent, spill, take_recent
+from cymempool._allocators.arena.recent cimport MOST_RECENT, keep_recent, spill, take_recent
 from cymempool._allocators.arena.state cimport BRANCHES
-from cymempool._base.atomic cimport fetch_add, load, replace, store
+from cymempool._base.atomic cimport fetch_add, load, replace
 from cymempool._base.bits cimport round_down, round_up
 from cymempool._base.clock cimport now
 from cymempool._base.gil cimport drop_gil, retake_gil
-from cymempool._base.lock cimport Lock, guard_across_fork, lock, stop_guarding, unlock
-from cymempool._base.records cimport Records, drop_record, new_record, stock
+from cymempool._base.lock cimport guard_across_fork, lock, stop_guarding, unlock
+from cymempool._base.records cimport move_records, stock
 from cymempool._base.status cimport OK
-from cymempool._base.table cimport Entry, Table, table_after, table_insert, table_link_to, table_unlink
-from cymempool._core.contract cimport (
-    Allocation,
-    AllocatorCore,
-    Ledger,
-    Request,
-    count_allocation,
-    count_free,
-    note_peak,
-    plain_allocation,
-)
+from cymempool._base.table cimport Entry, table_insert, table_link_to, table_unlink
+from cymempool._core.contract cimport AllocatorCore, Ledger, Request, count_allocation, count_free, note_peak
 from cymempool._core.deferred cimport drain, is_drain_due
-from cymempool._core.observer cimport OWNER_COMPILED
 from cymempool._core.siblings cimport NOTHING
+from cymempool._core.take cimport admit
 from cymempool._driver.timeline cimport hold, let_go, this_thread, ticket
 
 
@@ -63,22 +46,6 @@ cdef enum:
     SLACK = 32 << 20  # a branch holds no more than this and twice its peak
 
 cdef double BURST_SECONDS = 0.01
-cdef double PAUSE_SECONDS = 0.01  # no branch opens after a gathering, as its cause is likely to recur
-cdef double OLD_SECONDS = 1  # an older branch is closed before the arena grows, as its thread may be gone
-
-cdef struct Branch:
-    Lock lock
-    Timeline* timeline  # held; NULL while the branch is closed
-    void* argument      # what the C table's callers call that stream
-    uint64_t newest     # its ticket at the latest free, or the latest chunk
-    double since        # its opening or, while it is closed, the first of the collisions
-    int collisions
-    Ledger ledger       # the arena's counts its peak as credit
-    Table live          # of blocks, whose stamps are the sizes asked for
-    Block* chunks       # live blocks of the arena; the `link` of each is the first block inside it
-    size_t held         # their bytes
-    Recent recent
-    Heap heap           # its records are borrowed from the arena's, so that its blocks can go there
 
 
 cdef inline Branch* own_branch(State* state) noexcept nogil:
@@ -100,14 +67,6 @@ cdef void note_collision(State* state, void* argument, Timeline* timeline) noexc
             branch.timeline, branch.argument, branch.collisions = hold(timeline), argument, 0
             fetch_add(&(<AllocatorCore>state.core)._apart, 1)
     unlock(&branch.lock)
-
-
-cdef inline bint may_open(State* state, double moment) noexcept nogil:
-    return not load(&state.shortages) and microseconds(moment) > load(&state.paused_until)
-
-
-cdef inline uint64_t microseconds(double seconds) noexcept nogil:
-    return <uint64_t>(seconds * 1e6)
 
 
 cdef void add_branch(State* state) noexcept nogil:
@@ -215,7 +174,7 @@ cdef void restock(State* state, Branch* branch, size_t size) noexcept nogil:
     if is_drain_due():
         drain(<AllocatorCore>state.core, False)
     if is_wasteful:
-        close(state, branch, INFINITY)
+        close_branch(state, branch, INFINITY)
     elif not borrow(state, branch, &request, zone_of(size)):
         gather(state)
     let_go(request.timeline)
@@ -227,11 +186,11 @@ cdef bint borrow(State* state, Branch* branch, Request* request, int zone) noexc
     cdef Block* chunk = NULL
     lock(&state.lock)
     state.in_transit += 1  # so that a request that misses the chunk waits
-    cdef size_t most = min(state.limit, (<AllocatorCore>state.core)._largest)
     unlock(&state.lock)
-    most = min(most, (<AllocatorCore>state.core)._capacity)
     # Trying for what can never fit would give back every idle page.
-    cdef bint is_served = request.size == 0 or (request.size <= most and serve(state, request, &chunk) == OK)
+    cdef bint is_served = request.size == 0 or (
+        admit(<AllocatorCore>state.core, request.size) == OK and serve(state, request, &chunk) == OK
+    )
     if is_served:
         lend(state, branch, request.timeline, chunk, zone)
     lock(&state.lock)
@@ -260,122 +219,3 @@ cdef void lend(State* state, Branch* branch, Timeline* timeline, Block* chunk, i
         put_in_lane(state, chunk, timeline)
     unlock(&state.lock)
     unlock(&branch.lock)
-
-
-cdef void move_records(Records* source, Records* target, size_t count) noexcept nogil:
-    cdef size_t _
-    for _ in range(count):
-        drop_record(target, new_record(source))
-
-
-cdef void gather(State* state) noexcept nogil:
-    """Close every branch, and let none open for a moment."""
-    if load(&state.has_branches):
-        store(&state.paused_until, microseconds(now() + PAUSE_SECONDS))
-        close_all(state, INFINITY)
-
-
-cdef bint begin_shortage(State* state) noexcept nogil:
-    """Gather, and let no branch open until `end_shortage`. False if no thread has ever collided."""
-    fetch_add(&state.shortages, 1)
-    gather(state)
-    return load(&state.has_branches) != 0
-
-
-cdef void end_shortage(State* state) noexcept nogil:
-    fetch_add(&state.shortages, -1)
-
-
-cdef void gather_old(State* state) noexcept nogil:
-    if load(&state.has_branches):
-        close_all(state, now() - OLD_SECONDS)
-
-
-cdef void close_all(State* state, double opened_before) noexcept nogil:
-    cdef Branch* branch
-    cdef void* dropped = NULL
-    cdef int index
-    for index in range(BRANCHES):
-        branch = <Branch*>load(&state.branches[index])
-        if branch != NULL and is_open(branch, opened_before):
-            dropped = dropped if dropped != NULL else drop_gil()
-            close(state, branch, opened_before)
-    retake_gil(dropped)
-
-
-cdef bint is_open(Branch* branch, double opened_before) noexcept nogil:
-    lock(&branch.lock)
-    cdef bint answer = branch.timeline != NULL and branch.since < opened_before
-    unlock(&branch.lock)
-    return answer
-
-
-cdef void close(State* state, Branch* branch, double opened_before) noexcept nogil:
-    cdef Block* chunk
-    lock(&branch.lock)
-    cdef Timeline* timeline = branch.timeline if branch.since < opened_before else NULL
-    if timeline != NULL:
-        lock(&state.lock)
-        hand_over_allocations(<AllocatorCore>state.core, branch)
-        spill(&branch.heap, &branch.recent, &branch.heap.idle, 0)
-        while branch.chunks != NULL:
-            chunk, branch.chunks = branch.chunks, branch.chunks.next
-            graft(state, chunk, timeline, branch.newest)
-        move_records(&branch.heap.records, &state.heap.records, branch.heap.records.spare_count)
-        unlock(&state.lock)
-        branch.timeline, branch.held = NULL, 0
-        fetch_add(&(<AllocatorCore>state.core)._apart, -1)
-    unlock(&branch.lock)
-    if timeline != NULL:
-        let_go(timeline)
-
-
-cdef void hand_over_allocations(AllocatorCore core, Branch* branch) noexcept nogil:
-    cdef Allocation* kept
-    cdef Block* block = <Block*>table_after(&branch.live, NULL)
-    while block != NULL and stock(&core._raw_records, sizeof(Allocation), 1):
-        kept = <Allocation*>new_record(&core._raw_records)
-        kept[0] = plain_allocation(
-            block.address, <uintptr_t>block, stamp_of(block), OWNER_COMPILED, hold(branch.timeline), True
-        )
-        table_insert(&core._raw, &kept.entry)
-        block = <Block*>table_after(&branch.live, &block.entry)
-    free(branch.live.buckets)
-    branch.live = Table(NULL, NULL, 0, 0)
-    core._ledger.used += branch.ledger.used
-    core._ledger.live_count += branch.ledger.live_count
-    core._ledger.total_count += branch.ledger.total_count
-    core._ledger.credit -= branch.ledger.peak_used
-    branch.ledger = Ledger(0, 0, 0, 0, 0)
-
-
-cdef void graft(State* state, Block* chunk, Timeline* timeline, uint64_t moment) noexcept nogil:
-    """Put the blocks inside a chunk in its place, and the free ones in the stream's lane."""
-    cdef Block* first = <Block*>chunk.link
-    cdef Block* last = NULL
-    cdef Block* unused = NULL
-    cdef Block* block = first
-    while block != NULL:
-        if block.owner != NULL:
-            unlist(block)
-            block.next, unused = unused, block
-        block.bin = chunk.bin
-        last, block = block, block.after
-    first.before, last.after = chunk.before, chunk.after
-    if first.before != NULL:
-        first.before.after = first
-    if last.after != NULL:
-        last.after.before = last
-    drop_record(&state.heap.records, chunk)
-    while unused != NULL:
-        block, unused = unused, unused.next
-        put_in_lane_as_of(state, block, timeline, moment)
-
-
-cdef void free_branches(State* state) noexcept nogil:
-    """For a dying arena, whose branches are closed."""
-    cdef int index
-    for index in range(BRANCHES):
-        if state.branches[index]:
-            stop_guarding(&(<Branch*>state.branches[index]).lock)
-            free(<void*>state.branches[index])

@@ -4,7 +4,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport SIZE_MAX, uint64_t
 from libc.stdlib cimport calloc, free
 
-from cymempool._allocators.arena.branches cimport begin_shortage, end_shortage, free_branches
+from cymempool._allocators.arena.gathering cimport begin_shortage, end_shortage, free_branches
 from cymempool._allocators.arena.lanes cimport FEW_LANES, outlook_of
 from cymempool._allocators.arena.pages cimport configure_pages, free_ranges
 from cymempool._allocators.arena.shrink cimport shrink_to

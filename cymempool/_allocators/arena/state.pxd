@@ -47,7 +47,7 @@ cdef struct State:
     int in_transit      # blocks that are being backed, given back or lent to a branch, outside the lock
     Heap heap
 
-    # Atomic, and far from what the lock's holders write. See branches.pyx.
+    # Atomic, and far from what the lock's holders write. See branch.pxd.
     uint64_t branches[BRANCHES]
     uint64_t has_branches
     uint64_t paused_until

@@ -1,0 +1,7 @@
+from typing import final
+
+from cymempool._allocators.borrowed import Borrowed
+
+@final
+class TableAllocator(Borrowed):
+    def __init__(self, capsule: object) -> None: ...
