@@ -22,6 +22,7 @@ from cymempool._trace.read import SAMPLE
 
 PAIRS = Workload(PAIR, [(0, MiB), (0, FREED)] * 500, MiB, [0] * 1000)
 _SAMPLE_NS = 10e6  # long enough to hide how unevenly the threads start
+_SPARE_SLOTS = 16  # on each side of a thread's pointers, so that nobody reads the cache lines that it writes
 
 FreshTable = Callable[[], AbstractContextManager[object]]
 Loop = Callable[..., int]  # still needs the passes, the count of missing threads, and its span
@@ -83,7 +84,7 @@ def _replay(fresh_table: FreshTable, workload: Workload, streams_by_thread: list
         table = c_void_p(pointer_of(capsule, b"cymempool.allocator"))
         loops: list[Loop] = []
         for streams in streams_by_thread:
-            held = (c_void_p * (int(events[:, 0].max()) + 17))()  # The spare slots keep cache lines apart.
+            held = byref((c_void_p * (int(events[:, 0].max()) + 1 + 2 * _SPARE_SLOTS))(), 8 * _SPARE_SLOTS)
             handles = (c_void_p * len(streams))(*(stream.handle for stream in streams))
             loops.append(
                 partial(_compiled().replay, table, events.ctypes, c_size_t(len(events)), held, handles)

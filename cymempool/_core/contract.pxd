@@ -1,5 +1,6 @@
 from libc.stdint cimport uint64_t, uintptr_t
 
+from cymempool._base.lines cimport LINE_PAIR
 from cymempool._base.lock cimport Lock
 from cymempool._base.records cimport Records
 from cymempool._base.status cimport Status
@@ -103,11 +104,12 @@ cdef class AllocatorCore:
     cdef uint64_t _apart        # atomic: the threads that `_allocate_apart` may serve
     cdef Sibling* _sibling      # its entry among the pools that can be trimmed, if any
     cdef object _on_out_of_memory
+    cdef Lock* _lock            # `_own_lock`, or one in C state that can outlive this object
 
+    # Under the lock, where no driver call, wait or other lock is allowed. The gaps keep these writes off
+    # the cache lines that threads apart read in every call: the fields above, and a subclass's.
+    cdef char[LINE_PAIR] _gap_before
     cdef Lock _own_lock
-    cdef Lock* _lock            # that, or one in C state that can outlive this object
-
-    # Under the lock, where no driver call, wait or other lock is allowed.
     cdef bint _closed
     cdef size_t _limit          # SIZE_MAX for none
     cdef double _wait_timeout
@@ -119,6 +121,7 @@ cdef class AllocatorCore:
     cdef uint64_t _held         # atomic: bytes had from `_allocate`, where `_caches` is false
     cdef uint64_t _peak_held
     cdef uint64_t _deferred     # atomic: frees on the deferred queue
+    cdef char[LINE_PAIR] _gap_after
     cdef object __weakref__
 
     cdef Status _allocate(self, Request* request, Grant* grant) noexcept nogil

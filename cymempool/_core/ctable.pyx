@@ -3,11 +3,12 @@
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport intptr_t, uintptr_t
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport free
 
 from cymempool._base cimport status as statuses
 from cymempool._base.atomic cimport load
 from cymempool._base.hints cimport unlikely
+from cymempool._base.lines cimport calloc_on_own_lines
 from cymempool._base.lock cimport Lock, lock, unlock
 from cymempool._base.records cimport drop_record
 from cymempool._base.status cimport OK, Status, is_out_of_memory
@@ -21,12 +22,11 @@ from cymempool._core.contract cimport (
     Known,
     Request,
     count_allocation,
-    plain_allocation,
 )
 from cymempool._core.deferred cimport linger
 from cymempool._core.known cimport get_to_know, known_as, known_for, pass_on_hold
 from cymempool._core.observer cimport FAILED, OWNER_COMPILED, observe
-from cymempool._core.raw cimport insert_raw, keep_raw, record_raw, stock_raw, take_out_raw
+from cymempool._core.raw cimport insert_compiled, keep_raw, record_raw, stock_raw, take_out_raw
 from cymempool._core.release cimport recycle, release
 from cymempool._core.take cimport is_unwatched, order_for, take
 from cymempool._core.uses cimport move_to
@@ -45,7 +45,7 @@ MEMORY_TYPES = ("host", "cuda", "cuda-managed", "cuda-pinned")  # in the order o
 
 cdef object export_table(AllocatorCore core):
     cdef int memory_type = MEMORY_TYPES.index(core._memory_type)
-    cdef cymempool_allocator* table = <cymempool_allocator*>malloc(sizeof(cymempool_allocator))
+    cdef cymempool_allocator* table = <cymempool_allocator*>calloc_on_own_lines(sizeof(cymempool_allocator))
     if table == NULL:
         raise MemoryError()
     table[0] = cymempool_allocator(
@@ -110,7 +110,7 @@ cdef inline uintptr_t allocate_on_known(
         return 0
     count_allocation(&core._ledger, size)
     pass_on_hold(known)
-    insert_raw(core, plain_allocation(grant.ptr, grant.cookie, size, OWNER_COMPILED, known.timeline, True))
+    insert_compiled(core, grant, size, known.timeline)
     return grant.ptr
 
 

@@ -1,9 +1,9 @@
 """The map from a raw pointer to its allocation, for callers that keep no `Buffer`."""
 
 from cymempool._base.lock cimport lock, unlock
-from cymempool._base.records cimport drop_record
+from cymempool._base.records cimport drop_record, new_record
 from cymempool._base.status cimport NO_RECORDS, OK, UNKNOWN_POINTER
-from cymempool._base.table cimport Entry, table_after, table_find, table_remove
+from cymempool._base.table cimport Entry, table_after, table_find, table_insert, table_remove
 from cymempool._core.contract cimport Use
 from cymempool._core.uses cimport add_use, drop_use, forget, use_on
 from cymempool._driver.timeline cimport hold
@@ -16,12 +16,14 @@ cdef Status keep_raw(AllocatorCore core, Allocation* allocation) noexcept nogil:
     if not allocation.holds_timeline:
         hold(allocation.timeline)
         allocation.holds_timeline = True
+    cdef Allocation* kept = NULL
     lock(core._lock)
-    cdef bint kept = stock_raw(core)
-    if kept:
-        insert_raw(core, allocation[0])
+    if stock_raw(core):
+        kept = <Allocation*>new_record(&core._raw_records)
+        kept[0] = allocation[0]
+        table_insert(&core._raw, &kept.entry)
     unlock(core._lock)
-    return OK if kept else NO_RECORDS
+    return OK if kept != NULL else NO_RECORDS
 
 
 cdef inline Entry* lock_and_find(AllocatorCore core, uintptr_t ptr) noexcept nogil:

@@ -15,7 +15,7 @@ from cymempool._driver.timeline cimport Timeline
 
 cdef struct Branch:
     Lock lock
-    Timeline* timeline  # held; NULL while the branch is closed
+    Timeline* timeline  # held; NULL while the branch is closed. Stored atomically, for `branch_if_open`.
     void* argument      # what the C table's callers call that stream
     uint64_t newest     # its ticket at the latest free, or the latest chunk
     double since        # its opening or, while it is closed, the first of the collisions

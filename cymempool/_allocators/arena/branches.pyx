@@ -2,7 +2,7 @@
 
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free
 
 from cymempool._allocators.arena.branch cimport Branch
 from cymempool._allocators.arena.fit cimport take_block
@@ -23,10 +23,11 @@ from cymempool._allocators.arena.lanes cimport put_in_lane
 from cymempool._allocators.arena.placement cimport GRANULE
 from cymempool._allocators.arena.recent cimport MOST_RECENT, keep_recent, spill, take_recent
 from cymempool._allocators.arena.state cimport BRANCHES
-from cymempool._base.atomic cimport fetch_add, load, replace
+from cymempool._base.atomic cimport fetch_add, load, load_pointer, replace, store_pointer
 from cymempool._base.bits cimport round_down, round_up
 from cymempool._base.clock cimport now
 from cymempool._base.gil cimport drop_gil, retake_gil
+from cymempool._base.lines cimport calloc_on_own_lines
 from cymempool._base.lock cimport guard_across_fork, lock, stop_guarding, unlock
 from cymempool._base.records cimport move_records, stock
 from cymempool._base.status cimport OK
@@ -52,6 +53,12 @@ cdef inline Branch* own_branch(State* state) noexcept nogil:
     return <Branch*>load(&state.branches[this_thread() % BRANCHES])
 
 
+cdef inline Branch* branch_if_open(State* state) noexcept nogil:
+    """This thread's, unless it is closed. It may be by the time it is locked."""
+    cdef Branch* branch = own_branch(state)
+    return branch if branch != NULL and load_pointer(<void**>&branch.timeline) != NULL else NULL
+
+
 cdef void note_collision(State* state, void* argument, Timeline* timeline) noexcept nogil:
     cdef Branch* branch = own_branch(state)
     if branch == NULL:
@@ -64,13 +71,14 @@ cdef void note_collision(State* state, void* argument, Timeline* timeline) noexc
             branch.since, branch.collisions = moment, 0
         branch.collisions += 1
         if branch.collisions >= COLLISIONS and may_open(state, moment):
-            branch.timeline, branch.argument, branch.collisions = hold(timeline), argument, 0
+            branch.argument, branch.collisions = argument, 0
+            store_pointer(<void**>&branch.timeline, hold(timeline))
             fetch_add(&(<AllocatorCore>state.core)._apart, 1)
     unlock(&branch.lock)
 
 
 cdef void add_branch(State* state) noexcept nogil:
-    cdef Branch* branch = <Branch*>calloc(1, sizeof(Branch))
+    cdef Branch* branch = <Branch*>calloc_on_own_lines(sizeof(Branch))
     if branch == NULL:
         return
     guard_across_fork(&branch.lock)  # later than the arena's, so that a fork takes it first
@@ -82,7 +90,7 @@ cdef void add_branch(State* state) noexcept nogil:
 
 cdef uintptr_t allocate_in_branch(State* state, size_t size, void* argument) noexcept nogil:
     """0 if this thread has no branch for the stream, or the branch can get no room."""
-    cdef Branch* branch = own_branch(state)
+    cdef Branch* branch = branch_if_open(state)
     cdef Block* block = NULL
     cdef int restocks = 2  # records, and then a chunk
     while branch != NULL:
@@ -133,7 +141,7 @@ cdef inline uintptr_t hand_out(State* state, Branch* branch, Block* block, size_
 
 cdef bint free_in_branch(State* state, uintptr_t ptr, void* argument, bint on_its_own) noexcept nogil:
     """Free, if this thread's branch has the pointer and the stream is the branch's, or `on_its_own`."""
-    cdef Branch* branch = own_branch(state)
+    cdef Branch* branch = branch_if_open(state)
     if branch == NULL:
         return False
     lock(&branch.lock)

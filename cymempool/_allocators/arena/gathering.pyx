@@ -13,15 +13,14 @@ from cymempool._allocators.arena.heap cimport Block, stamp_of, unlist
 from cymempool._allocators.arena.lanes cimport put_in_lane_as_of
 from cymempool._allocators.arena.recent cimport spill
 from cymempool._allocators.arena.state cimport BRANCHES
-from cymempool._base.atomic cimport fetch_add, load, store
+from cymempool._base.atomic cimport fetch_add, load, store, store_pointer
 from cymempool._base.clock cimport now
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.lock cimport lock, stop_guarding, unlock
 from cymempool._base.records cimport drop_record, move_records
 from cymempool._base.table cimport Table, table_after
-from cymempool._core.contract cimport AllocatorCore, Ledger, plain_allocation
-from cymempool._core.observer cimport OWNER_COMPILED
-from cymempool._core.raw cimport insert_raw, stock_raw
+from cymempool._core.contract cimport AllocatorCore, Grant, Ledger
+from cymempool._core.raw cimport insert_compiled, stock_raw
 from cymempool._driver.timeline cimport Timeline, hold, let_go
 
 
@@ -92,7 +91,8 @@ cdef void close_branch(State* state, Branch* branch, double opened_before) noexc
             graft(state, chunk, timeline, branch.newest)
         move_records(&branch.heap.records, &state.heap.records, branch.heap.records.spare_count)
         unlock(&state.lock)
-        branch.timeline, branch.held = NULL, 0
+        branch.held = 0
+        store_pointer(<void**>&branch.timeline, NULL)
         fetch_add(&(<AllocatorCore>state.core)._apart, -1)
     unlock(&branch.lock)
     if timeline != NULL:
@@ -102,12 +102,7 @@ cdef void close_branch(State* state, Branch* branch, double opened_before) noexc
 cdef void hand_over_allocations(AllocatorCore core, Branch* branch) noexcept nogil:
     cdef Block* block = <Block*>table_after(&branch.live, NULL)
     while block != NULL and stock_raw(core):
-        insert_raw(
-            core,
-            plain_allocation(
-                block.address, <uintptr_t>block, stamp_of(block), OWNER_COMPILED, hold(branch.timeline), True
-            ),
-        )
+        insert_compiled(core, Grant(block.address, <uintptr_t>block), stamp_of(block), hold(branch.timeline))
         block = <Block*>table_after(&branch.live, &block.entry)
     free(branch.live.buckets)
     branch.live = Table(NULL, NULL, 0, 0)

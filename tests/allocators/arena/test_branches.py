@@ -1,5 +1,8 @@
 """A thread that has a heap of its own behind the C table keeps every rule, and nobody can tell."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import cymempool as cm
@@ -33,6 +36,23 @@ def allocate(table, size, stream=0):
 
 def test_threads_that_are_gathered_again_and_again_lose_nothing():
     assert table_stress.run(threads=4, branchings=10, seed=2) > 0
+
+
+@pytest.mark.real  # not for the GPU, but for the cores that come with one: threads collide only side by side
+def test_real_collisions_open_a_branch():
+    arena = cm.Arena(cm.HOST)
+    table = table_of(arena)
+    deadline = time.monotonic() + 20
+
+    def churn(mark):
+        while not arena._threads_apart and time.monotonic() < deadline:
+            assert table.churn(0, mark << 8, 100_000) == 0
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(churn, range(4)))
+
+    assert arena._threads_apart
+    assert reserved_after_trim(arena) == 0
 
 
 def test_the_figures_count_what_a_branch_holds():
