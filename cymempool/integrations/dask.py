@@ -50,13 +50,15 @@ def install(
     libraries: Iterable[str] | None = None,
     device: int | None = 0,
 ) -> None:
-    """Register a `PoolPlugin` with the client's cluster. What a worker raises is raised here."""
-    try:
-        client.register_plugin(PoolPlugin(allocator, limit=limit, libraries=libraries, device=device))
-    except Exception:
-        # Otherwise every later worker would fail to start.
-        client.unregister_worker_plugin(PoolPlugin.name)  # type: ignore[no-untyped-call]
-        raise
+    """Register a `PoolPlugin` with the client's cluster, in place of any earlier one.
+
+    What a worker raises is raised here, and the earlier one then stays.
+    """
+    if client.asynchronous:
+        raise TypeError("the client is asynchronous; use `await client.register_plugin(PoolPlugin(...))`")
+    plugin = PoolPlugin(allocator, limit=limit, libraries=libraries, device=device)
+    client.run(plugin.setup, None)  # First, as the scheduler keeps even a plug-in that every worker refuses.
+    client.register_plugin(plugin)
 
 
 def stats(client: Client) -> dict[str, dict[int, Stats]]:

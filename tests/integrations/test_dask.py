@@ -1,6 +1,7 @@
 """The Dask plug-in, on worker processes that talk over loopback."""
 
 import importlib.util
+from unittest.mock import Mock
 
 import pytest
 
@@ -45,9 +46,16 @@ def test_each_worker_gets_a_pool_and_their_statistics_are_gathered(tmp_path):
         client.submit(allocate_through_cuda_core, MiB).result()
         with pytest.raises(Exception, match=r"held by cuda.core 1.0 MiB"):
             client.submit(allocate_through_cuda_core, 16 * MiB).result()
+        with pytest.raises(cm.Error, match="already has a pool with other settings"):
+            integration.install(client, limit="32MiB", libraries=["cuda.core"])
         cluster.scale(2)
         client.wait_for_workers(2)
         found = integration.stats(client)
 
     assert found.pop(first)[0].used == MiB
     assert list(found.values()) == [{0: cm.Stats(0, 0, 0, 0, 0, 0, 16 * MiB)}]
+
+
+def test_an_asynchronous_client_is_refused_with_the_way_that_works():
+    with pytest.raises(TypeError, match=r"await client\.register_plugin"):
+        integration.install(Mock(asynchronous=True))
