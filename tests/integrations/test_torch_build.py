@@ -72,16 +72,52 @@ def test_a_read_only_cache_needs_no_compiler(target, monkeypatch):
     assert load_bridge(target).answer() == 42
 
 
-def test_another_users_library_is_compiled_again(target, compilations, monkeypatch):
+def give_to_another_user(monkeypatch, given):
     def stat(path, **options):
-        return SimpleNamespace(st_mode=os.stat(path, **options).st_mode, st_uid=os.geteuid() + 1)
+        true = os.stat(path, **options)
+        return SimpleNamespace(st_mode=true.st_mode, st_uid=os.geteuid() + 1) if path == given else true
+
+    monkeypatch.setattr("pathlib.Path.stat", stat)
+
+
+@pytest.mark.parametrize("mode", [0o775, 0o757, None])
+def test_a_library_that_another_user_can_write_is_compiled_again(
+    target, tmp_path, compilations, monkeypatch, mode
+):
+    load_bridge(target)
+    (library,) = tmp_path.glob("a cache/cymempool/*.so")
+    library.chmod(mode) if mode else give_to_another_user(monkeypatch, library)
 
     load_bridge(target)
-    with monkeypatch.context() as patch:
-        patch.setattr("pathlib.Path.stat", stat)
-        load_bridge(target)
 
     assert compilations() == 2
+
+
+@pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777, None])
+def test_a_folder_that_another_user_can_write_is_neither_read_nor_written(
+    target, tmp_path, compilations, monkeypatch, mode
+):
+    load_bridge(target)
+    cache = tmp_path / "a cache" / "cymempool"
+    cache.chmod(mode) if mode else give_to_another_user(monkeypatch, cache)
+    files = {path: path.stat().st_ino for path in cache.iterdir()}
+
+    with pytest.warns(RuntimeWarning, match="other users can write to .*a cache/cymempool"):
+        assert load_bridge(target).answer() == 42
+
+    assert compilations() == 2
+    assert {path: path.stat().st_ino for path in cache.iterdir()} == files
+
+
+def test_the_cache_works_under_any_umask(target, compilations):
+    earlier = os.umask(0)
+    try:
+        load_bridge(target)
+        load_bridge(target)
+    finally:
+        os.umask(earlier)
+
+    assert compilations() == 1
 
 
 def test_it_builds_with_no_usable_cache(target, tmp_path):

@@ -8,9 +8,11 @@ import os
 import platform
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -36,35 +38,60 @@ class Target(NamedTuple):
 
 def load_bridge(target: Target) -> ctypes.PyDLL:
     """Load the bridge from the cache, compiling it if it is not there. PyTorch must be loaded."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cymempool").absolute()
+    cache = _open_cache()
     try:
         name = f"torch-{_digest(target)}.so"
-        if bridge := _load_cached(cache / name):
+        if cache and (bridge := _load_cached(cache / name)):
             return bridge
         with _writable(cache) as folder, _turn((folder / name).with_suffix(".lock")):
             if bridge := _load_cached(folder / name):  # Another rank may have had its turn first.
                 return bridge
-            compile_bridge(target, folder / name)
+            _compile(target, folder / name)
             return ctypes.PyDLL(str(folder / name))
     except OSError as error:
         raise BuildError(str(error)) from None
 
 
+def _open_cache() -> Path | None:
+    """The cache's folder, made if need be. None if it cannot be made, or cannot be trusted."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cymempool").absolute()
+    try:
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+        if not _others_can_write(cache):
+            return cache
+    except OSError:
+        return None
+    warnings.warn(
+        f"other users can write to {cache}, so cymempool loads no code from it, and compiles its bridge to "
+        "PyTorch in every process. Make that folder writable by you alone, or set XDG_CACHE_HOME.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return None
+
+
+def _others_can_write(path: Path) -> bool:
+    """Root is not counted."""
+    status = path.stat()
+    return status.st_uid not in (0, os.geteuid()) or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
 def _load_cached(library: Path) -> ctypes.PyDLL | None:
-    """None if it is missing, another user's or damaged. Loading half a library would kill the process."""
+    """None if it is missing, open to others or damaged. Loading half a library would kill the process."""
     with contextlib.suppress(OSError):
-        if library.stat().st_uid in (0, os.geteuid()):
+        if not _others_can_write(library):
             contents = library.read_bytes()
             if hashlib.sha256(contents[:-_CHECKSUM_SIZE]).digest() == contents[-_CHECKSUM_SIZE:]:
                 return ctypes.PyDLL(str(library))
     return None
 
 
-def compile_bridge(target: Target, library: Path) -> None:
+def _compile(target: Target, library: Path) -> None:
     """Write the library whole or not at all. It ends in its checksum, which the loader ignores."""
     compiler = _compiler()
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        command = [*compiler, *_flags(target), "-o", f"{scratch}/bridge.so"]
+        output = Path(scratch, "bridge.so")
+        command = [*compiler, *_flags(target), "-o", str(output)]
         try:
             result = subprocess.run(
                 command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS
@@ -77,12 +104,15 @@ def compile_bridge(target: Target, library: Path) -> None:
             errors = (line for line in result.stderr.splitlines() if "error" in line)
             cause = next(errors, f"exit status {result.returncode}")
             raise BuildError(f"{compiler[0]} failed against PyTorch {target.version}: {cause}; see {log}")
-        with open(f"{scratch}/bridge.so", "r+b") as file:
+        with output.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
-        os.replace(f"{scratch}/bridge.so", library)
+        with contextlib.suppress(OSError):  # A file system may have no modes.
+            output.chmod(0o755)  # whatever the umask, or `_load_cached` might refuse it
+        output.replace(library)
 
 
 def _digest(target: Target) -> str:
+    """PyTorch's folder is left out, so that environments with the same release share a bridge."""
     digest = hashlib.sha256(repr((target[1:], platform.machine(), platform.libc_ver())).encode())
     for source in sorted(_SOURCES.iterdir()):
         if source.suffix in (".h", ".hpp", ".cpp"):
@@ -91,12 +121,10 @@ def _digest(target: Target) -> str:
 
 
 @contextlib.contextmanager
-def _writable(folder: Path) -> Iterator[Path]:
-    """The folder or, where that cannot be written, one for this process alone."""
-    with contextlib.suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    if folder.is_dir() and os.access(folder, os.W_OK):
-        yield folder
+def _writable(cache: Path | None) -> Iterator[Path]:
+    """The cache or, where there is none that can be written, a folder for this process alone."""
+    if cache and os.access(cache, os.W_OK):
+        yield cache
     else:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             yield Path(scratch)
