@@ -27,7 +27,8 @@ class _Finder:
             return None
         _searching.add(search)
         try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]  # Old ones have none.
+            specs = (finder.find_spec(name, path, target) for finder in finders)
             spec = next(filter(None, specs), None)
         finally:
             _searching.remove(search)

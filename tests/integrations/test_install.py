@@ -55,6 +55,16 @@ def test_a_library_is_taken_over_now_or_at_its_import(events):
     assert type(late.__loader__) is type(late.__spec__.loader) is importlib.machinery.SourceFileLoader
 
 
+@pytest.mark.filterwarnings("ignore::ImportWarning")
+def test_a_finder_of_the_old_kind_does_not_break_the_import(events):
+    sys.meta_path.insert(0, SimpleNamespace(find_module=lambda name, path: None))
+    cm.install()
+
+    importlib.import_module("lib_late")
+
+    assert events == ["early", "late"]
+
+
 @pytest.mark.parametrize("libraries", ["late", ["late"], iter(["late", "late"])])
 def test_only_the_libraries_that_are_named_are_taken_over(events, libraries):
     assert cm.install(libraries=libraries) == ("late",)
