@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from cymempool._allocators.arena.arena import Arena
 from cymempool._allocators.driver_pool import AsyncAllocator
@@ -50,7 +50,7 @@ def pool_for(device: int) -> Allocator:
                 _announce_slabs()
             set_device_pool(device, pool)
         if device in peers:
-            _open_to(pool, peers[device])
+            open_to(pool, peers[device])
             _granted[device] = pool
         return pool
 
@@ -62,7 +62,7 @@ def grant_access(device: int, peer: int) -> None:
     with _lock:
         wanted = peers.get(device, frozenset()) | {peer}
         if (pool := get_device_pool(device)) is not None:
-            _open_to(pool, wanted)
+            open_to(pool, wanted)
             _granted[device] = pool
         peers[device] = wanted
 
@@ -142,7 +142,7 @@ def _make(name: str, device: int, limit: int | str | None) -> Allocator:
     return pool
 
 
-def _open_to(pool: Allocator, devices: frozenset[int]) -> None:
+def open_to(pool: Allocator, devices: Iterable[int]) -> None:
     """Memory that is in no pool of the driver's or ours follows the access between the contexts."""
     if isinstance(pool, AsyncAllocator):
         pool = MemPool.default(pool.device)

@@ -13,8 +13,9 @@ from cymempool._core.holdings import holdings
 from cymempool.integrations._torch import settings
 from tests.integrations import torch_hooks as hooks
 from tests.integrations.torch_hooks import DEFAULT, Stream, allocate, call, free, stats, table
+from tests.simdriver import control
 from tests.support import driver
-from tests.support.memory import MiB, running
+from tests.support.memory import MiB, foreign_stream, running
 from tests.support.processes import finish, run_python, start_python
 
 pytestmark = pytest.mark.gpu
@@ -177,6 +178,16 @@ def test_a_plain_hook_throws(pool):
     assert hooks.thrown.pop().startswith("CUDA out of memory. cannot allocate 65.0 MiB")
 
 
+@pytest.mark.simulated
+def test_a_plain_hook_that_cannot_record_a_stream_throws(pool):
+    ptr = hooks.plain_allocate(MiB, 0, None)
+    with foreign_stream() as stream, control.fail("cuStreamGetCtx", "INVALID_HANDLE"):
+        hooks.plain_record_stream(ptr, stream.handle)
+    free(ptr)
+
+    assert "CUDA_ERROR_INVALID_HANDLE" in hooks.thrown.pop()
+
+
 def test_garbage_of_another_library_is_collected_first(pool):
     gc.disable()
     try:
@@ -231,6 +242,21 @@ def test_peer_access_is_granted_on_earlier_and_later_pools(pool):
     assert pool.is_accessible_from(1)
     assert later.is_accessible_from(1)
     free(kept)
+
+
+@pytest.mark.multi_gpu
+def test_peer_access_reaches_the_default_pool_behind_earlier_tensors():
+    cm.set_device_pool(0, cm.create_allocator("cuda-async", 0))
+    kept, default = allocate(MiB), cm.MemPool.default(0)
+    default.disable_access_from(1)
+    cm.set_device_pool(0, cm.Arena(0))
+
+    call(table.grant_access, 0, 1)
+    was_granted = default.is_accessible_from(1)
+    default.disable_access_from(1)
+    free(kept)
+
+    assert was_granted
 
 
 @pytest.mark.multi_gpu

@@ -1,12 +1,9 @@
 """What PyTorch has asked of each device's pool, which also holds for the pools that replace it."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 
 from cymempool._allocators.arena.arena import Arena
-from cymempool._allocators.mempool import MemPool
-from cymempool._base.errors import UnsupportedError
 from cymempool._core.allocator import Allocator
 from cymempool.integrations import _pools
 
@@ -14,7 +11,8 @@ synchronize: Callable[[int], object] | None = None  # Waits for a whole device. 
 told_of_peers = True  # The plain hooks are not, so there all devices in use get access to each other.
 caps: dict[int, int] = {}  # the bytes that the memory fraction allows
 
-_devices: set[int] = set()
+_devices: set[int] = set()  # those in use, under the plain hooks
+# For each arena that a cap holds down: its own limit, and the cap that took its place.
 _limits: weakref.WeakKeyDictionary[Arena, tuple[int | None, int]] = weakref.WeakKeyDictionary()
 
 
@@ -22,9 +20,7 @@ def pool_for(device: int) -> Allocator:
     """The registered pool, made now if there is none, with PyTorch's settings."""
     if not told_of_peers:
         _devices.add(device)
-        for other in _devices.copy():
-            _pools.grant_access(device, other)
-            _pools.grant_access(other, device)
+        _pools.link(_devices.copy())
     pool = _pools.pool_for(device)
     if isinstance(pool, Arena):
         _apply_cap(pool)
@@ -35,13 +31,11 @@ def grant_access(device: int, peer: int, leased: Iterable[Allocator]) -> None:
     """Open a device's pool to `peer`, and also the earlier ones that still hold tensors."""
     _pools.grant_access(device, peer)
     for pool in leased:
-        if isinstance(pool, Arena | MemPool):
-            with contextlib.suppress(UnsupportedError):
-                pool.enable_access_from(peer)
+        _pools.open_to(pool, [peer])
 
 
 def _apply_cap(arena: Arena) -> None:
-    """Lower the limit to the cap, or put back the arena's own. `_limits` has that, and what replaced it."""
+    """Lower the limit to the cap, or put back the arena's own, which is the last that the program set."""
     own, applied = _limits.pop(arena, (None, None))
     if arena.limit != applied:
         own = arena.limit
