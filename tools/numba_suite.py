@@ -1,10 +1,10 @@
-"""Run numba-cuda's own driver and array tests with and without our plug-in, and compare the outcomes.
+"""Run numba-cuda's own driver, array and IPC tests with and without our plug-in, and compare the outcomes.
 
     pip install numba-cuda pytest filecheck cffi
     python -m tools.numba_suite [--jobs N] [--logs FOLDER] [--timeout SECONDS] [MODULE ...]
 
-It fails if an outcome differs in a way that `EXPLAINED` does not list. The modules are dealt among a few
-processes, since many that open a GPU at once slow each other down badly.
+It fails if the plug-in changes an outcome to anything but a pass, unless `EXPLAINED` lists that. The modules
+are dealt among a few processes, since many that open a GPU at once slow each other down badly.
 """
 
 import argparse
@@ -28,7 +28,7 @@ MODULES = ("cudadrv/test_*.py", "cudapy/test_*array*.py", "cudapy/test_ipc.py")
 ONLY_IF_NAMED = "test_array_alignment"  # It compiles over 400 kernels, to read where their local arrays lie.
 MANAGERS = {"own": "default", "ours": "cymempool.integrations.numba"}
 UNFINISHED = "did not finish"
-DEADLINE = "NUMBA_SUITE_DEADLINE"
+DEADLINE = "NUMBA_SUITE_DEADLINE"  # the variable that tells each pytest when to stop
 GRACE_SECONDS = 10
 
 # What a test that passes on Numba's manager may say on ours. docs/sharing.md gives the reasons.

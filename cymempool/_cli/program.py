@@ -26,8 +26,8 @@ class Program:
 
     def run(self) -> int:
         """Return the exit status, unless the program raises `SystemExit`."""
+        self._launcher = sys.modules["__main__"]  # kept alive, as its code is still running
         # The module stays `__main__` for good: threads, exit handlers and pickle need it after its last line.
-        self._launcher = sys.modules["__main__"]
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main)["__builtins__"] = builtins
         sys.argv = list(self._words)

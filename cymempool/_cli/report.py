@@ -35,11 +35,11 @@ def run(args: argparse.Namespace) -> int:
     trace = choose_trace(load(args.trace), args.device)
     if args.output is not None:
         write_report(trace, args.output)
-    print_summary(summarize(trace))
+    _print_summary(summarize(trace))
     return 0
 
 
-def print_summary(summary: Summary) -> None:
+def _print_summary(summary: Summary) -> None:
     print_text(summary.title, "bold")
     print_table(summary.facts, header=False)
     for note in summary.notes:

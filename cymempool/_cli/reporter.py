@@ -12,7 +12,8 @@ from cymempool._trace.analysis import failures
 from cymempool._trace.export import report_path, write_report
 from cymempool._trace.read import choose_trace, read_traces
 
-_REST = 20  # times as long as a report took, since a job can recover from out-of-memory thousands of times
+# A job can recover from out-of-memory thousands of times, so after a report there is none for a while.
+_PAUSE_FACTOR = 20  # times as long as that report took
 
 
 class Reporter:
@@ -21,11 +22,11 @@ class Reporter:
     def __init__(self, trace: str, report: str) -> None:
         self._trace = trace
         self._path = report_path(report)
-        changed = self._path if self._path.exists() else self._path.parent
-        if self._path.is_dir() or not os.access(changed, os.W_OK):
+        written = self._path if self._path.exists() else self._path.parent
+        if self._path.is_dir() or not os.access(written, os.W_OK):
             raise OSError(errno.EACCES, "the report cannot be written there", report)
         self._writing = threading.Lock()
-        self._rested = 0.0
+        self._paused_until = 0.0
         self._process = os.getpid()
 
     def __enter__(self) -> None:
@@ -40,11 +41,11 @@ class Reporter:
     def _on_out_of_memory(self, error: Error) -> None:
         if os.getpid() != self._process:  # A forked child is not in the trace.
             return
-        if time.monotonic() >= self._rested and self._writing.acquire(blocking=False):
+        if time.monotonic() >= self._paused_until and self._writing.acquire(blocking=False):
             try:
                 began = time.monotonic()
                 self._write()
-                self._rested = time.monotonic() + _REST * (time.monotonic() - began)
+                self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - began)
             finally:
                 self._writing.release()
 

@@ -16,7 +16,7 @@ from cymempool._cli.program import Program
 from cymempool._core.holdings import holdings
 from cymempool._execution.registry import get_device_pool
 from cymempool.integrations._install import UNNAMED, install
-from cymempool.integrations._pools import job
+from cymempool.integrations._launcher import rank_and_count
 
 _USAGE = """%(prog)s [--allocator NAME] [--limit SIZE] [--trace FILE] [--stacks] [--report FILE]
                      (SCRIPT | -m MODULE) [ARGS]"""
@@ -66,7 +66,7 @@ def _file_name(pattern: str | None) -> str | None:
     """It is made absolute, since the program may change its folder."""
     if pattern is None:
         return None
-    rank, count = job()
+    rank, count = rank_and_count()
     if count > 1 and "{rank}" not in pattern and "{pid}" not in pattern:
         raise UsageError(f"all {count} ranks would write {pattern}; put {{rank}} or {{pid}} in the name")
     return os.path.abspath(pattern.replace("{rank}", str(rank)).replace("{pid}", str(os.getpid())))
@@ -93,7 +93,7 @@ def _finish(stack: contextlib.ExitStack, process: int) -> None:
         return
     sys.stderr = sys.__stderr__  # The program may have pointed it at a file that is now closed.
     stack.close()
-    rank, count = job()
+    rank, count = rank_and_count()
     prefix = f"rank {rank}: " if count > 1 else ""
     for line in _peaks() or ["no library allocated from the pool"]:
         say(prefix + line)

@@ -22,11 +22,13 @@ from cymempool.integrations import _pools
 
 devices_in_use = set()
 
+# The same objects, with no look-up by name on the path of every array.
 cdef set used = devices_in_use
 cdef dict peers = _pools.peers
 
 
 cdef Allocator pool_of(int device):
+    """`_pools.pool_for`, faster. It also opens the pools of the devices in use to one another."""
     cdef Allocator pool = registry.registered(device) if device in used else None
     if pool is None or peers:
         pool = _pools.pool_for(device)

@@ -20,6 +20,7 @@ from cymempool._base.errors import OutOfMemoryError
 cdef object ALIGNMENT = 512  # as CuPy's own pool gives, and as textures need
 cdef enum:
     RUNTIME_OUT_OF_MEMORY = 2
+    LAST_DEFAULT_STREAM = 2  # The handles 0, 1 and 2 name the default streams.
 
 
 @cython.final
@@ -28,7 +29,7 @@ cdef class Hooks:
 
     cdef object _cuda, _get_device, _get_stream, _null_stream, _memory, _pointer
     cdef dict _last_streams  # by device, since wrapping a stream costs several driver calls
-    cdef dict _pinned        # the one pool of pinned memory, made at first use
+    cdef dict _pinned        # our one pinned pool, made at first use; a dict, so that threads agree on it
 
     def __cinit__(self, cuda):
         self._cuda = cuda
@@ -79,7 +80,7 @@ cdef class Hooks:
         if stream is not None and stream._owner is current:
             return stream
         is_borrowed = getattr(current, "_foreign_stream_ref", None) is not None
-        if type(current) is self._cuda.Stream and not is_borrowed and current.ptr > 2:
+        if type(current) is self._cuda.Stream and not is_borrowed and current.ptr > LAST_DEFAULT_STREAM:
             stream = keep_stream(current, current.ptr, device)
         else:
             stream = as_stream(current, device)

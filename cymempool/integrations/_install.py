@@ -1,4 +1,8 @@
-"""`install`: every library at once."""
+"""`install`: every library at once.
+
+Each library's module has a `_prepare`, which does all that can fail while changing nothing, and returns the
+step that switches the library over. No step is taken until every one has been prepared.
+"""
 
 import importlib
 import importlib.util

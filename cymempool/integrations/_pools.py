@@ -15,26 +15,22 @@ from cymempool._base.errors import Error, UnsupportedError
 from cymempool._base.sizes import parse_size
 from cymempool._core.allocator import Allocator
 from cymempool._execution.registry import get_device_pool, providers, set_device_pool
+from cymempool.integrations._launcher import rank_and_count
 
 ARENA = "cuda-arena"
 SLABS = "cuda-slabs"
 DEFAULT_POOL = "cuda-default-pool"
 
-# How torchrun, Open MPI, MPICH and srun tell a process of its job: the number of ranks, and its own.
-_LAUNCHERS = {
-    "WORLD_SIZE": "RANK",
-    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
-    "PMI_SIZE": "PMI_RANK",
-    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
-}
 _TAKE_NO_LIMIT = (DEFAULT_POOL, "cuda", "cuda-async", "cuda-managed")
 
 _lock = threading.RLock()
 _name: str | None = None  # None leaves the choice to `_default_name`
 _limit: int | str | None = None
+# By device: the pool that was made from these settings, and the last one that was opened to its peers.
 _made: weakref.WeakValueDictionary[int, Allocator] = weakref.WeakValueDictionary()
 _granted: weakref.WeakValueDictionary[int, Allocator] = weakref.WeakValueDictionary()
-peers: dict[int, frozenset[int]] = {}  # While it is empty, `pool_for` adds nothing to a registered pool.
+# The devices that may reach each device's pool. While it is empty, a registered pool needs no `pool_for`.
+peers: dict[int, frozenset[int]] = {}
 
 
 def pool_for(device: int) -> Allocator:
@@ -73,9 +69,20 @@ def link(devices: set[int]) -> None:
         grant_access(device, peer)
 
 
+def open_to(pool: Allocator, devices: Iterable[int]) -> None:
+    """Let `devices` reach one pool. Memory that is in no pool follows the access between the contexts."""
+    if isinstance(pool, AsyncAllocator):
+        pool = MemPool.default(pool.device)
+    if isinstance(pool, Arena | MemPool):
+        for device in devices:
+            with contextlib.suppress(UnsupportedError):  # slabs of such memory, or devices with no link
+                pool.enable_access_from(device)
+
+
 def prepare_settings(name: str | None, limit: int | str | None) -> Callable[[], None]:
     """Check what later pools are to be, and return the step that settles it. None keeps a setting."""
-    name, limit = _name if name is None else name, _limit if limit is None else limit
+    name = _name if name is None else name
+    limit = _limit if limit is None else limit
     if not isinstance(name, str | None):
         raise TypeError(f"allocator must be a name, not {type(name).__name__}; see set_device_pool")
     if name not in (None, SLABS, DEFAULT_POOL) and memory_type_of_name(str(name)) in ("host", "cuda-pinned"):
@@ -105,21 +112,13 @@ def chosen_name() -> str | None:
     return _name
 
 
-def job() -> tuple[int, int]:
-    """This process's rank and the number of ranks, as its launcher gave them: (0, 1) with none."""
-    for count, rank in _LAUNCHERS.items():
-        with contextlib.suppress(KeyError, ValueError):
-            return int(os.environ.get(rank, 0)), int(os.environ[count])
-    return 0, 1
-
-
 def _default_name() -> str:
     """NCCL registers a buffer as one driver allocation that stays put, which an arena's pages are not."""
-    return SLABS if job()[1] > 1 else ARENA
+    return SLABS if rank_and_count()[1] > 1 else ARENA
 
 
 def _announce_slabs() -> None:
-    rank, count = job()
+    rank, count = rank_and_count()
     if rank == 0:
         import logging
 
@@ -140,16 +139,6 @@ def _make(name: str, device: int, limit: int | str | None) -> Allocator:
     if pool.attributes.release_threshold == 0:  # It would give everything back at each synchronization.
         pool.attributes.release_threshold = None
     return pool
-
-
-def open_to(pool: Allocator, devices: Iterable[int]) -> None:
-    """Memory that is in no pool of the driver's or ours follows the access between the contexts."""
-    if isinstance(pool, AsyncAllocator):
-        pool = MemPool.default(pool.device)
-    if isinstance(pool, Arena | MemPool):
-        for device in devices:
-            with contextlib.suppress(UnsupportedError):  # slabs of such memory, or devices with no link
-                pool.enable_access_from(device)
 
 
 def _renew_lock() -> None:

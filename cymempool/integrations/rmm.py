@@ -7,7 +7,7 @@ from cymempool.integrations._blocks import Books
 
 __all__ = ["install"]
 
-_MOST_DEVICES = 64  # Counting those that exist would start the driver.
+_MAX_DEVICES = 64  # As in _driver/device.pxd. Counting those that exist would start the driver.
 
 
 def install() -> None:
@@ -34,7 +34,7 @@ def _resources() -> list[object]:
 
     import rmm
 
-    books = [Books("rmm", device) for device in range(_MOST_DEVICES)]
+    books = [Books("rmm", device) for device in range(_MAX_DEVICES)]
     resources = [rmm.mr.CallbackMemoryResource(each.allocate, each.deallocate) for each in books]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resources))  # not even while the interpreter exits
     return resources

@@ -32,7 +32,6 @@ def install() -> None:
 
 
 def _prepare() -> Callable[[], None]:
-    """Do all that can fail while changing nothing, and return the step that switches PyTorch over."""
     torch = importlib.import_module("torch")
     # A build with no CUDA has nothing to take over, and must not stop the other libraries from sharing.
     if _installed or torch.version.cuda is None:

@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from cymempool.integrations import _pools
+from cymempool.integrations import _launcher
 from tests.support.processes import ROOT
 
 ALLOCATE = """
@@ -38,7 +38,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    for variable in _pools._LAUNCHERS:
+    for variable in _launcher.VARIABLES:
         monkeypatch.delenv(variable, raising=False)
     return tmp_path
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cymempool.integrations import _blocks, _pools
+from cymempool.integrations import _blocks, _launcher, _pools
 from tests.integrations.libraries import installed
 
 
@@ -9,7 +9,7 @@ def own_settings(monkeypatch):
     """Each test begins as a process that is no rank of a job and has not called `install`."""
     monkeypatch.setattr(_pools, "_name", None)
     monkeypatch.setattr(_pools, "_limit", None)
-    for variable in _pools._LAUNCHERS:
+    for variable in _launcher.VARIABLES:
         monkeypatch.delenv(variable, raising=False)
     yield
     _pools.peers.clear()

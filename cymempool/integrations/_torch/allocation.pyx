@@ -1,4 +1,7 @@
-"""Allocating for PyTorch. The GIL is taken only to find a new pool, and when memory has run out."""
+"""Allocating for PyTorch, within its memory fraction.
+
+The GIL is taken only to find a new pool, to let go of an old one, and when a request has failed.
+"""
 
 from libc.stdint cimport uint64_t
 
@@ -16,18 +19,10 @@ from cymempool._driver.cuda cimport refusal
 from cymempool._driver.device cimport MAX_DEVICES
 from cymempool._driver.timeline cimport FOREIGN, let_go
 from cymempool.integrations._torch.errors cimport explain, is_python_running, is_python_thread, report
-from cymempool.integrations._torch.frees cimport free_all_parked, free_now, free_parked_on, has_parked
+from cymempool.integrations._torch.frees cimport free_all_parked, free_now, free_parked_on
 from cymempool.integrations._torch.interface cimport OUT_OF_MEMORY, ROUNDING, SUCCESS
-from cymempool.integrations._torch.leases cimport (
-    Lease,
-    current_lease,
-    drop_lease,
-    lease_after,
-    leases_ending,
-    open_lease,
-)
+from cymempool.integrations._torch.leases cimport Lease, current_lease, drop_lease, leases_ending, open_lease
 from cymempool.integrations._torch.records cimport SEGMENT, Record, count_failure, keep_record
-from cymempool.integrations._torch.segments cimport drain_segments
 from cymempool.integrations._torch.streams cimport capture_number, find_timeline, wait_for_streams
 
 import gc
@@ -110,9 +105,9 @@ cdef inline int fill(AllocatorCore pool, Record* record, char* error) noexcept n
     request.owner = OWNER_TORCH
     request.may_wait = True
     request.may_run_python = pool._needs_python
-    if not (request.size | request.size + ROUNDING) >> SIZE_BITS:
+    if is_possible(request.size):
         request.size = round_up(request.size, ROUNDING)
-        status = take(pool, request, &record.allocation) if is_allowed(pool, request.size) else NO_MEMORY
+        status = take(pool, request, &record.allocation) if is_within_cap(pool, request.size) else NO_MEMORY
     if status == OK:
         return SUCCESS
     # The holder of the GIL may be waiting for a thread that Python does not know.
@@ -123,7 +118,12 @@ cdef inline int fill(AllocatorCore pool, Record* record, char* error) noexcept n
     return explain(status, error)
 
 
-cdef inline bint is_allowed(AllocatorCore pool, size_t size) noexcept nogil:
+cdef inline bint is_possible(size_t size) noexcept nogil:
+    """Whether a size can be rounded up, and then asked of a pool."""
+    return not (size | size + ROUNDING) >> SIZE_BITS
+
+
+cdef inline bint is_within_cap(AllocatorCore pool, size_t size) noexcept nogil:
     cdef uint64_t cap = load(&caps[pool._device])
     return cap == 0 or load(&holding_of(pool._device, OWNER_TORCH).used) + size < cap
 
@@ -132,7 +132,7 @@ cdef int try_harder(
     AllocatorCore pool, Status status, Request request, Record* record, char* error
 ) noexcept with gil:
     try:
-        insist(pool, status, request, record)
+        free_and_retry(pool, status, request, record)
     except BaseException as failure:
         if isinstance(failure, MemoryError) and pool._device in settings.caps:
             cap = format_size(settings.caps[pool._device])
@@ -141,10 +141,10 @@ cdef int try_harder(
     return SUCCESS
 
 
-cdef int insist(AllocatorCore pool, Status status, Request request, Record* record) except -1:
+cdef int free_and_retry(AllocatorCore pool, Status status, Request request, Record* record) except -1:
     if request.timeline.device != pool._device:
         raise device_mismatch("stream", request.timeline.device, "tensor", pool._device)
-    cdef bint possible = not (request.size | request.size + ROUNDING) >> SIZE_BITS
+    cdef bint possible = is_possible(request.size)
     if possible and is_out_of_memory(status) and not is_in_a_capture(request.timeline):
         gc.collect()  # here, as what it frees may be parked, or in a private pool
         drain(pool, True)
@@ -152,8 +152,8 @@ cdef int insist(AllocatorCore pool, Status status, Request request, Record* reco
         wait_for_graphs(pool)
         request.may_run_python = True
         request.may_wait = False  # it has waited, and `recover` does so again
-        status = take(pool, request, &record.allocation) if is_allowed(pool, request.size) else NO_MEMORY
-    if status != OK and not (possible and is_allowed(pool, request.size)):
+        status = take(pool, request, &record.allocation) if is_within_cap(pool, request.size) else NO_MEMORY
+    if status != OK and not (possible and is_within_cap(pool, request.size)):
         observe(FAILED, pool, 0, request.size, request.timeline, OWNER_TORCH)
         raise out_of_memory(pool, status, request.size)
     return 0 if status == OK else recover(pool, status, request, &record.allocation)
@@ -163,29 +163,6 @@ cdef void wait_for_graphs(AllocatorCore pool) noexcept nogil:
     """A pool waits only a moment for a destroyed graph, whose last replay may still be running."""
     if load(&pool._deferred):
         wait_for_streams(pool._device, pool._wait_timeout)
-
-
-cdef void empty_cache() noexcept nogil:
-    """PyTorch's own waits for the GPU, so programs expect all that they have freed to go."""
-    cdef bint may_run_python = is_python_thread()
-    cdef Lease* lease
-    cdef int device
-    for device in range(0 if refusal() else MAX_DEVICES):
-        if may_run_python and has_parked(device):
-            with gil:
-                free_all_parked(device)
-        lease = lease_after(device, NULL)
-        while lease != NULL:
-            trim(<AllocatorCore>lease.pool, may_run_python)
-            lease = lease_after(device, lease)
-
-
-cdef void trim(AllocatorCore pool, bint may_run_python) noexcept nogil:
-    drain(pool, may_run_python)
-    wait_for_streams(pool._device, pool._wait_timeout)
-    drain_segments(pool, may_run_python)
-    pool._trim(0)
-    drain(pool, may_run_python)  # an arena's upstream may have deferred what it was just given
 
 
 cdef double get_fraction(int device) noexcept nogil:

@@ -6,20 +6,15 @@ from cymempool._base.atomic cimport load
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.status cimport EXITING, FORKED, NOT_STARTED, OK, UNKNOWN_POINTER, Status
 from cymempool._core.contract cimport AllocatorCore
+from cymempool._core.deferred cimport drain
 from cymempool._core.holdings cimport holding_of
 from cymempool._core.observer cimport FIRST_LIBRARY, OWNER_COUNT
 from cymempool._driver.cuda cimport refusal
-from cymempool._driver.device cimport free_memory, retain_context
+from cymempool._driver.device cimport MAX_DEVICES, free_memory, retain_context
 from cymempool._driver.timeline cimport Timeline, let_go
-from cymempool.integrations._torch.allocation cimport (
-    allocate,
-    allocate_segment,
-    empty_cache,
-    get_fraction,
-    set_fraction,
-)
-from cymempool.integrations._torch.errors cimport explain, report
-from cymempool.integrations._torch.frees cimport free_record
+from cymempool.integrations._torch.allocation cimport allocate, allocate_segment, get_fraction, set_fraction
+from cymempool.integrations._torch.errors cimport explain, is_python_thread, report
+from cymempool.integrations._torch.frees cimport free_all_parked, free_record, has_parked
 from cymempool.integrations._torch.interface cimport (
     NOT_OURS,
     ROUNDING,
@@ -38,8 +33,14 @@ from cymempool.integrations._torch.records cimport (
     reset_totals,
     take_out_record,
 )
-from cymempool.integrations._torch.segments cimport collect_later, forget_graphs, free_segment, note_graph
-from cymempool.integrations._torch.streams cimport begin_scope, end_scope, find_timeline
+from cymempool.integrations._torch.segments cimport (
+    collect_later,
+    drain_segments,
+    forget_graphs,
+    free_segment,
+    note_graph,
+)
+from cymempool.integrations._torch.streams cimport begin_scope, end_scope, find_timeline, wait_for_streams
 
 from cymempool.integrations._torch import settings
 from cymempool.integrations._torch.leases import leased_pools
@@ -93,6 +94,29 @@ cdef int record_stream(void* ptr, const TorchStream* stream, char* error) noexce
         status = add_stream(<uintptr_t>ptr, timeline)
         let_go(timeline)
     return SUCCESS if status == OK else NOT_OURS if status == UNKNOWN_POINTER else explain(status, error)
+
+
+cdef void empty_cache() noexcept nogil:
+    """PyTorch's own waits for the GPU, so programs expect all that they have freed to go."""
+    cdef bint may_run_python = is_python_thread()
+    cdef Lease* lease
+    cdef int device
+    for device in range(0 if refusal() else MAX_DEVICES):
+        if may_run_python and has_parked(device):
+            with gil:
+                free_all_parked(device)
+        lease = lease_after(device, NULL)
+        while lease != NULL:
+            trim(<AllocatorCore>lease.pool, may_run_python)
+            lease = lease_after(device, lease)
+
+
+cdef void trim(AllocatorCore pool, bint may_run_python) noexcept nogil:
+    drain(pool, may_run_python)
+    wait_for_streams(pool._device, pool._wait_timeout)
+    drain_segments(pool, may_run_python)
+    pool._trim(0)
+    drain(pool, may_run_python)  # an arena's upstream may have deferred what it was just given
 
 
 cdef size_t largest_block(int device) noexcept nogil:

@@ -44,8 +44,8 @@ cdef struct Known:
 cdef struct Device:
     uint64_t known    # a list that only grows, of the lasting streams that have been named
     uint64_t has_legacy
-    uint64_t scopes
-    uint64_t ended    # scopes
+    uint64_t scopes   # the captures and `use_mem_pool` blocks that are open
+    uint64_t ended    # how many have ever closed
     uint64_t waits    # for the whole device; one would invalidate a capture
     uint64_t starter  # the thread that is about to capture what may be a blocking stream
 
