@@ -1,5 +1,6 @@
 """Writes the report of a running program."""
 
+import contextlib
 import errno
 import os
 import threading
@@ -23,7 +24,7 @@ class Reporter:
         self._trace = trace
         self._path = report_path(report)
         written = self._path if self._path.exists() else self._path.parent
-        if self._path.is_dir() or not os.access(written, os.W_OK):
+        if self._path.is_dir() or not self._path.parent.is_dir() or not os.access(written, os.W_OK):
             raise OSError(errno.EACCES, "the report cannot be written there", report)
         self._writing = threading.Lock()
         self._paused_until = 0.0
@@ -55,6 +56,9 @@ class Reporter:
             failed = [trace.device for trace in traces if len(failures(trace))]
             write_report(choose_trace(traces, failed[-1] if failed else None), self._path)
         except (Error, OSError, MemoryError) as error:
-            say(f"cannot write {self._path}: {error}")
+            outcome = f"cannot write {self._path}: {error}"
         else:
-            say(f"wrote {self._path}")
+            outcome = f"wrote {self._path}"
+        # The program may have closed stderr, and that must not take the place of its out-of-memory error.
+        with contextlib.suppress(ValueError, OSError):
+            say(outcome)

@@ -82,6 +82,7 @@ def test_a_program_sees_and_gives_what_it_would_under_python(folder, flag, progr
         (["--trace", "t.csv.gz", "job.py"], 2, "plain CSV"),
         (["--report", "page.txt", "job.py"], 2, "end the name in .html"),
         (["--report", "nowhere/page.html", "job.py"], 1, "cannot be written there"),
+        (["--report", "job.py/page.html", "job.py"], 1, "cannot be written there"),
     ],
 )
 def test_a_wrong_call_is_one_line_and_the_program_does_not_start(folder, arguments, status, message):
@@ -128,6 +129,17 @@ def test_a_rank_that_is_killed_after_running_out_of_memory_has_left_its_page(fol
     assert "2 ranks, so its pools are cuda-slabs" in result.stderr
     assert "A request for 4.0 MiB by cuda.core" in (folder / "r0.html").read_text()
     assert "allocate failure" in (folder / "t0.csv").read_text()
+
+
+@pytest.mark.simulated
+@needs("cuda.core")
+def test_a_closed_stderr_does_not_change_the_out_of_memory_error(folder):
+    source = "import os, sys\nwith open(os.devnull, 'w') as sys.stderr: pass\nkept = allocate(1)\n"
+    source += "try:\n    allocate(9)\nexcept Exception as error:\n    print(error)\n"
+
+    result = run(folder, ALLOCATE + source, "--limit=8MiB", "--report=page.html")
+
+    assert "cannot allocate 9.0 MiB" in result.stdout
 
 
 @pytest.mark.simulated
