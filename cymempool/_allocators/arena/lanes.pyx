@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
 from cymempool._allocators.arena.heap cimport first_of, is_empty, listed_after, stamp_of, unlist
+from cymempool._allocators.arena.state cimport SPARE_LANES
 from cymempool._base.atomic cimport load
 from cymempool._base.clock cimport now
 from cymempool._base.lock cimport lock, unlock
@@ -22,13 +23,30 @@ cdef inline Lane* lane_after(State* state, Lane* lane) noexcept nogil:
 
 
 cdef Lane* add_lane(State* state, Timeline* timeline) noexcept nogil:
-    cdef Lane* lane = <Lane*>calloc(1, sizeof(Lane))
+    cdef Lane* lane
+    if state.spare_lane_count:
+        state.spare_lane_count -= 1
+        lane = state.spare_lanes[state.spare_lane_count]
+        lane.newest = lane.swept = 0
+    else:
+        lane = <Lane*>calloc(1, sizeof(Lane))
     if lane != NULL:
         lane.entry.key = <size_t>timeline
         lane.timeline = hold(timeline)
         table_insert(&state.lanes, &lane.entry)
         state.graph_lanes += timeline.kind == GRAPH
     return lane
+
+
+cdef void drop_lane(State* state, Lane* lane) noexcept nogil:
+    """Takes the lock."""
+    lock(&state.lock)
+    if state.spare_lane_count < SPARE_LANES:
+        state.spare_lanes[state.spare_lane_count] = lane
+        state.spare_lane_count += 1
+        lane = NULL
+    unlock(&state.lock)
+    free(lane)
 
 
 cdef void reclaim(State* state) noexcept nogil:
@@ -54,7 +72,7 @@ cdef void reclaim(State* state) noexcept nogil:
     while emptied != NULL:
         lane, emptied = emptied, <Lane*>emptied.entry.next
         let_go(lane.timeline)
-        free(lane)
+        drop_lane(state, lane)
 
 
 cdef void reclaim_for(State* state, Timeline* asking, double patience) noexcept nogil:

@@ -101,10 +101,13 @@ cdef Progress try_to_retire(Chore* chore, uint64_t round, bint may_run_python) n
 
 cdef void destroy(Sibling* sibling) noexcept nogil:
     cdef State* state = <State*>sibling
+    cdef int index
     stop_guarding(&state.lock)
     free_branches(state)
     free_ranges(&state.pages)
     free_records(&state.heap.records)
+    for index in range(state.spare_lane_count):
+        free(state.spare_lanes[index])
     free(state.lanes.buckets)
     free(state.slabs.buckets)
     free(state)

@@ -15,6 +15,7 @@ from cymempool._driver.timeline cimport Timeline
 
 cdef enum:
     BRANCHES = 64
+    SPARE_LANES = 4
 
 # The blocks freed on one timeline, each stamped with its ticket. That timeline can have them
 # again at once; they become idle, and anyone's, when the ticket has passed.
@@ -35,6 +36,8 @@ cdef struct State:
     Lock lock           # of the rest; the Python object uses it as its own
     Lane* last_lane     # the one used last, or NULL
     Table lanes
+    Lane* spare_lanes[SPARE_LANES]  # empty ones, as clearing a new lane takes as long as a driver call
+    int spare_lane_count
     size_t graph_lanes  # of those; reclaiming gets nothing from them while their graphs live
     size_t lane_limit   # with this many, a new stream first has the finished ones cleared away
     size_t freed        # bytes put in lanes since they were last reclaimed

@@ -119,3 +119,14 @@ def test_a_later_free_does_not_make_finished_small_blocks_look_busy():
         del later
 
         assert arena.allocate(40 * MiB).ptr
+
+
+def test_a_young_stream_inherits_no_tickets_from_an_old_one():
+    arena, old, young = cm.Arena(0), cm.Stream(0), cm.Stream(0)
+    for _ in range(100):
+        old.synchronize()
+    for stream in (old, young):
+        arena.allocate(4 * MiB, stream).close()
+        stream.synchronize()
+
+        assert reserved_after_trim(arena) == 0
