@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import tarfile
+import tomllib
 import zipfile
 from pathlib import Path, PurePath
 
@@ -110,3 +111,17 @@ def test_import_loads_nothing_heavy(installed):
     assert "cymempool._driver.cuda" in loaded
     assert not loaded & {"numpy", "rich", "asyncio", "cuda.pathfinder"}
     assert not any(name.startswith("libcuda") for name in loaded)
+
+
+def test_oldest_allowed_tools_read_the_header_and_find_the_driver(checkout, wheel, tmp_path):
+    project = tomllib.loads((checkout / "pyproject.toml").read_text())
+    required = project["build-system"]["requires"] + project["project"]["dependencies"]
+    oldest = {name.replace(">=", "==") for name in required if re.match("cuda-pathfinder|pycparser", name)}
+    python, command = tmp_path / "bin/python", tmp_path / "bin/cymempool"
+    run(sys.executable, "-m", "venv", tmp_path, cwd=tmp_path)
+    run(python, "-m", "pip", "install", "--no-compile", wheel, "nvidia-cuda-runtime", *oldest, cwd=tmp_path)
+
+    run(python, "-m", "codegen", "--out", tmp_path / "generated", cwd=checkout)
+    output = run(python, "-m", "tests.simdriver", "--", command, "replay", "--json", cwd=checkout)
+
+    assert json.loads(output.splitlines()[-1])["allocator"] == "cuda-arena"
