@@ -11,17 +11,26 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import Allocate, MiB, Report, Workload, build_floor, load, medians, pairs, replay, workloads
+from common import TRACES, Allocate, MiB, Report, Workload, build_floor, load, medians, pairs, shipped
 
 import cymempool as cm
 
 STREAMS = 8
 FEW, MANY = 1_000, 1_000_000
+
+
+def replay(allocate: Allocate, events: Sequence[tuple[int, int]]) -> float:
+    """Run a trace with one owning object for each allocation. Returns ns an event."""
+    held: list[object] = [None] * (max(events)[0] + 1)
+    began = time.perf_counter_ns()
+    for slot, size in events:
+        held[slot] = None if size < 0 else allocate(size)
+    return (time.perf_counter_ns() - began) / len(events)
 
 
 def at_the_limit(report: Report, workload: Workload) -> None:
@@ -151,7 +160,7 @@ def beside_a_busy_thread(report: Report) -> None:
 
 def main() -> int:
     report = Report()
-    for workload in (*workloads(), *(load(Path(path)) for path in sys.argv[1:])):
+    for workload in [load(Path(path)) for path in (*map(shipped, TRACES), *sys.argv[1:])]:
         report.line(workload.name)
         at_the_limit(report, workload)
         on_many_streams(report, workload)

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the traces, the floor, the timed loops, and the table of results."""
+"""What the benchmarks share: the traces, the floor, the timing, and the table of results."""
 
 import gc
 import importlib
@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,8 +51,8 @@ def load(path: Path) -> Workload:
     return Workload(path.name.partition(".")[0], events, trace.peak_used, streams)
 
 
-def workloads() -> list[Workload]:
-    return [load(FOLDER / "traces" / f"{name}.csv.gz") for name in TRACES]
+def shipped(name: str) -> Path:
+    return FOLDER / "traces" / f"{name}.csv.gz"
 
 
 def build_floor() -> Any:
@@ -65,15 +65,6 @@ def build_floor() -> Any:
         subprocess.run([*compiler, source, "-o", f"{folder}/floor.so"], check=True)
         sys.path.insert(0, folder)
         return importlib.import_module("floor").Floor()
-
-
-def replay(allocate: Allocate, events: Sequence[tuple[int, int]]) -> float:
-    """Run a trace with one owning object for each allocation. Returns ns an event."""
-    held: list[object] = [None] * (max(events)[0] + 1)
-    began = time.perf_counter_ns()
-    for slot, size in events:
-        held[slot] = None if size < 0 else allocate(size)
-    return (time.perf_counter_ns() - began) / len(events)
 
 
 def pairs(allocate: Allocate, count: int = 200_000) -> float:

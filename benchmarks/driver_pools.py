@@ -7,13 +7,14 @@ import contextlib
 import csv
 import io
 import itertools
-import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import rmm
+from common import MiB, medians
 from cuda import core
 from cuda.bindings import driver
 from rmm.pylibrmm.stream import Stream as RmmStream
@@ -22,10 +23,9 @@ import cymempool as cm
 from cymempool._cli import main as command_line
 from cymempool._driver.device import device_name
 
-MIB = 1 << 20
 PAIRS = 20_000
 ROUNDS = 9
-COPY_SIZE = 256 * MIB
+COPY_SIZE = 256 * MiB
 COPIES = 32
 
 
@@ -41,27 +41,27 @@ def allocation_loops() -> dict[str, Callable[[], None]]:
 
     def ours() -> None:
         for _ in range(PAIRS):
-            pool.allocate(MIB, stream)
+            pool.allocate(MiB, stream)
 
     def ours_raw() -> None:
         for _ in range(PAIRS):
-            pool.deallocate_raw(pool.allocate_raw(MIB, stream))
+            pool.deallocate_raw(pool.allocate_raw(MiB, stream))
 
     def ours_foreign() -> None:
         for _ in range(PAIRS):
-            foreign_pool.allocate(MIB, foreign_stream)
+            foreign_pool.allocate(MiB, foreign_stream)
 
     def cuda_core() -> None:
         for _ in range(PAIRS):
-            core_pool.allocate(MIB, stream=core_stream)
+            core_pool.allocate(MiB, stream=core_stream)
 
     def rmm_buffer() -> None:
         for _ in range(PAIRS):
-            rmm.DeviceBuffer(size=MIB, stream=rmm_stream, mr=rmm_pool)
+            rmm.DeviceBuffer(size=MiB, stream=rmm_stream, mr=rmm_pool)
 
     def rmm_raw() -> None:
         for _ in range(PAIRS):
-            rmm_pool.deallocate(rmm_pool.allocate(MIB, rmm_stream), MIB, rmm_stream)
+            rmm_pool.deallocate(rmm_pool.allocate(MiB, rmm_stream), MiB, rmm_stream)
 
     return {
         "MemPool.allocate": ours,
@@ -80,9 +80,8 @@ def seconds_of(job: Callable[[], None]) -> float:
 
 
 def compare_allocation() -> bool:
-    loops = allocation_loops()
-    rounds = [{name: seconds_of(loop) for name, loop in loops.items()} for _ in range(ROUNDS)]
-    costs = {name: statistics.median(times[name] for times in rounds) / PAIRS * 1e9 for name in loops}
+    runs = {name: partial(seconds_of, loop) for name, loop in allocation_loops().items()}
+    costs = {name: seconds / PAIRS * 1e9 for name, seconds in medians(runs, ROUNDS).items()}
     for name, cost in costs.items():
         print(f"{name:<45}{cost:8.0f} ns a pair")
     return all(costs["MemPool.allocate"] < cost for name, cost in costs.items() if "MemPool" not in name)
@@ -116,7 +115,7 @@ def bindings_bandwidth() -> float:
     seconds = seconds_of(copies)
     for result in (driver.cuStreamDestroy(stream), driver.cuMemFree(device), driver.cuMemFreeHost(host)):
         checked(result)
-    return COPIES * COPY_SIZE / MIB / seconds
+    return COPIES * COPY_SIZE / MiB / seconds
 
 
 def compare_bandwidth() -> bool:

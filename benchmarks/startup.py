@@ -18,10 +18,10 @@ MOST_BUILD_SECONDS = 180
 
 
 def milliseconds_for(statement: str) -> float:
-    """The median over fresh interpreters."""
+    """The median over fresh interpreters. With -P, unbuilt source in this folder cannot hide the package."""
     program = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     return 1000 * statistics.median(
-        float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(21)
+        float(subprocess.check_output([sys.executable, "-P", "-c", program])) for _ in range(21)
     )
 
 

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import FOLDER, FREED, TRACES, MiB, Workload, load
+from common import FREED, TRACES, MiB, Workload, load, shipped
 
 MULTI_STREAM_TRACE = "two_towers_train"
 RANDOM_PATTERNS = ((1_000, 1), (10_000, 64), (1_000, 1024))  # allocations, and the largest size in MiB
@@ -26,9 +26,8 @@ CHURNS = (Churn("1,000 live", 1_000, 16 * MiB), Churn("100,000 live", 100_000, 6
 
 
 def recorded(more: list[Path]) -> list[Workload]:
-    shipped = [FOLDER / "traces" / f"{name}.csv.gz" for name in (*TRACES, MULTI_STREAM_TRACE)]
     traces: dict[str, Workload] = {}
-    for path in (*shipped, *more):
+    for path in (*map(shipped, TRACES), shipped(MULTI_STREAM_TRACE), *more):
         trace = load(path)
         if not trace.peak:
             raise ValueError(f"{path} allocates nothing")
