@@ -122,6 +122,12 @@ def test_links_lead_to_a_page_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
+def test_the_manual_mentions_every_public_name():
+    code = re.findall(r"```.*?```|`[^`]+`", "".join(page.read_text() for page in PAGES), re.DOTALL)
+
+    assert set(cm.__all__) - set(re.findall(r"\w+", " ".join(code))) == set()
+
+
 def test_a_block_without_imports_continues_the_one_before():
     page = "text\n```python\nimport a\n```\n```sh\nls\n```\n```python\na.b\n```\n```python\nimport c\n```\n"
 
