@@ -6,6 +6,7 @@ from typing import Any
 from distributed import Client, WorkerPlugin
 
 from cymempool._base.constants import HOST
+from cymempool._base.sizes import parse_size
 from cymempool._core.stats import Stats
 from cymempool._driver.device import device_count
 from cymempool._execution.registry import get_device_pool
@@ -30,6 +31,8 @@ class PoolPlugin(WorkerPlugin):
         libraries: Iterable[str] | None = None,
         device: int | None = 0,
     ) -> None:
+        if limit is not None:
+            parse_size(limit, lambda: 0)  # now, since a cluster with no workers yet would accept anything
         self._allocator = allocator
         self._limit = limit
         self._libraries = libraries if libraries is None or isinstance(libraries, str) else tuple(libraries)

@@ -37,8 +37,8 @@ def test_each_worker_gets_a_pool_and_their_statistics_are_gathered(tmp_path):
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
-        with pytest.raises(ValueError, match="not a size"):
-            integration.install(client, limit="lots")
+        with pytest.raises(ValueError, match="no library is named"):
+            integration.install(client, libraries=["pandas"])
         [(first, pools)] = integration.stats(client).items()
         assert pools == {}
 
@@ -54,6 +54,11 @@ def test_each_worker_gets_a_pool_and_their_statistics_are_gathered(tmp_path):
 
     assert found.pop(first)[0].used == MiB
     assert list(found.values()) == [{0: cm.Stats(0, 0, 0, 0, 0, 0, 16 * MiB)}]
+
+
+def test_a_bad_limit_is_refused_with_no_worker_to_try_it():
+    with pytest.raises(ValueError, match="not a size"):
+        integration.PoolPlugin(limit="lots")
 
 
 def test_an_asynchronous_client_is_refused_with_the_way_that_works():

@@ -134,6 +134,14 @@ def test_a_failure_gives_the_first_error_and_a_log(target, tmp_path, monkeypatch
     assert {path.suffix for path in tmp_path.glob("a cache/cymempool/*")} == {".lock", ".log"}
 
 
+def test_a_failure_with_no_cache_names_no_log(target, monkeypatch):
+    monkeypatch.setenv("CXX", "sh -c 'echo error: no such method >&2; exit 1'")
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+
+    with pytest.raises(BuildError, match=r"error: no such method$"):
+        load_bridge(target)
+
+
 def test_a_missing_compiler_is_named(target, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(BuildError, match="CXX names no-such-compiler"):

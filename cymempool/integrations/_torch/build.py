@@ -46,7 +46,7 @@ def load_bridge(target: Target) -> ctypes.PyDLL:
         with _writable(cache) as folder, _turn((folder / name).with_suffix(".lock")):
             if bridge := _load_cached(folder / name):  # Another rank may have had its turn first.
                 return bridge
-            _compile(target, folder / name)
+            _compile(target, folder / name, keep_log=folder == cache)
             return ctypes.PyDLL(str(folder / name))
     except OSError as error:
         raise BuildError(str(error)) from None
@@ -86,7 +86,7 @@ def _load_cached(library: Path) -> ctypes.PyDLL | None:
     return None
 
 
-def _compile(target: Target, library: Path) -> None:
+def _compile(target: Target, library: Path, *, keep_log: bool) -> None:
     """Write the library whole or not at all. It ends in its checksum, which the loader ignores."""
     compiler = _compiler()
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -99,11 +99,13 @@ def _compile(target: Target, library: Path) -> None:
         except subprocess.TimeoutExpired:
             raise BuildError(f"{compiler[0]} took more than {_COMPILE_SECONDS} seconds") from None
         if result.returncode:
-            log = library.with_suffix(".log")
-            log.write_text(f"{shlex.join(command)}\n{result.stdout}{result.stderr}", encoding="utf-8")
             errors = (line for line in result.stderr.splitlines() if "error" in line)
             cause = next(errors, f"exit status {result.returncode}")
-            raise BuildError(f"{compiler[0]} failed against PyTorch {target.version}: {cause}; see {log}")
+            if keep_log:
+                log = library.with_suffix(".log")
+                log.write_text(f"{shlex.join(command)}\n{result.stdout}{result.stderr}", encoding="utf-8")
+                cause += f"; see {log}"
+            raise BuildError(f"{compiler[0]} failed against PyTorch {target.version}: {cause}")
         with output.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
         with contextlib.suppress(OSError):  # A file system may have no modes.
