@@ -59,6 +59,7 @@ def run_with_faults(make_allocator, operations, seed):
         assert after == before or function in RELEASING or lost_pool, (function, call, before, after)
         return True
 
+    cm.MemPool(0).allocate(1, cm.SYNC)  # makes the service stream, which is kept for good
     on_a_new_thread()
     gc.freeze()
     for function in FUNCTIONS:
