@@ -24,6 +24,7 @@ from tests.simdriver.calls import (
     unused,
 )
 from tests.support import driver
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -166,7 +167,12 @@ def test_reuse_policies_start_on_and_are_32_bits_wide(make, name):
 
 def test_the_default_pool_keeps_nothing_and_cannot_be_destroyed(make):
     default = driver.get("cuDeviceGetDefaultMemPool", 0)
-    assert driver.pool_attribute(default, "release_threshold") == 0
+    # In this process another library may have raised the threshold.
+    fresh = """
+        with driver.context(0):
+            print(driver.pool_attribute(driver.get("cuDeviceGetDefaultMemPool", 0), "release_threshold"))
+    """
+    assert run_python(fresh) == "0\n"
     assert outcome("cuMemPoolDestroy", default) == "INVALID_VALUE"
 
 
