@@ -6,6 +6,7 @@ import pytest
 from tests.simdriver.calls import HOST_FUNCTION, eventually, on_new_thread, outcome, stays_busy, stream_id
 from tests.support import driver
 from tests.support.driver import LEGACY, PER_THREAD
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -77,7 +78,7 @@ def test_default_streams_have_ids(make):
     assert theirs != own
 
 
-def test_a_busy_stream_is_destroyed_at_once_and_its_handle_reused(make):
+def destroy_a_busy_stream_and_make_another(make):
     ptr, first = make.memory(), driver.create_stream()
     first_id = stream_id(first)
     with make.gate(first) as gate:
@@ -91,6 +92,20 @@ def test_a_busy_stream_is_destroyed_at_once_and_its_handle_reused(make):
         assert outcome("cuEventQuery", event) == "NOT_READY"
     driver.call("cuEventSynchronize", event)
     assert driver.read(ptr, 16, second) == b"\1" * 16
+
+
+def test_a_busy_stream_is_destroyed_at_once_and_its_handle_reused():
+    """A handle is an address from malloc, which only a fresh process is sure to give again at once."""
+    run_python(
+        """
+        import contextlib
+        from tests.simdriver.conftest import Maker
+        from tests.simdriver.test_streams import destroy_a_busy_stream_and_make_another
+
+        with driver.context(0), contextlib.ExitStack() as cleanup:
+            destroy_a_busy_stream_and_make_another(Maker(cleanup))
+        """
+    )
 
 
 def test_many_short_lived_streams_all_do_their_work(make):
