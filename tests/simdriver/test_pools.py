@@ -24,7 +24,6 @@ from tests.simdriver.calls import (
     unused,
 )
 from tests.support import driver
-from tests.support.processes import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -172,7 +171,7 @@ def test_the_default_pool_keeps_nothing_and_cannot_be_destroyed(make):
         with driver.context(0):
             print(driver.pool_attribute(driver.get("cuDeviceGetDefaultMemPool", 0), "release_threshold"))
     """
-    assert run_python(fresh) == "0\n"
+    assert output_of(fresh) == ["0"]
     assert outcome("cuMemPoolDestroy", default) == "INVALID_VALUE"
 
 

@@ -3,10 +3,17 @@ import threading
 
 import pytest
 
-from tests.simdriver.calls import HOST_FUNCTION, eventually, on_new_thread, outcome, stays_busy, stream_id
+from tests.simdriver.calls import (
+    HOST_FUNCTION,
+    eventually,
+    on_new_thread,
+    outcome,
+    output_of,
+    stays_busy,
+    stream_id,
+)
 from tests.support import driver
 from tests.support.driver import LEGACY, PER_THREAD
-from tests.support.processes import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -96,7 +103,7 @@ def destroy_a_busy_stream_and_make_another(make):
 
 def test_a_busy_stream_is_destroyed_at_once_and_its_handle_reused():
     """A handle is an address from malloc, which only a fresh process is sure to give again at once."""
-    run_python(
+    output_of(
         """
         import contextlib
         from tests.simdriver.conftest import Maker
