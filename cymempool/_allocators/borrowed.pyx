@@ -19,7 +19,7 @@ cdef extern from * nogil:
 
 @cython.no_gc_clear
 cdef class Borrowed(Allocator):
-    """That code runs with the device's context current, and never at exit."""
+    """The other party's code runs with the device's context current, and never at exit."""
 
     cdef int _place(self, device, memory_type) except -1:
         if memory_type not in MEMORY_TYPES:

@@ -1,5 +1,5 @@
 # What several threads read in every call must share no cache line with what any of them writes, and malloc
-# could put anybody's counter next to it. That makes 8 threads no faster than 2.
+# could put anybody's counter next to it. One shared line can make 8 threads no faster than 2.
 
 from libc.string cimport memset
 

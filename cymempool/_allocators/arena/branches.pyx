@@ -54,7 +54,7 @@ cdef inline Branch* own_branch(State* state) noexcept nogil:
 
 
 cdef inline Branch* branch_if_open(State* state) noexcept nogil:
-    """This thread's, unless it is closed. It may be by the time it is locked."""
+    """This thread's, unless it is closed. Another thread may close it before it is locked."""
     cdef Branch* branch = own_branch(state)
     return branch if branch != NULL and load_pointer(<void**>&branch.timeline) != NULL else NULL
 
