@@ -25,6 +25,11 @@ def test_no_byte_is_wrong(allocator):
 
 
 @pytest.mark.gpu
+def test_no_byte_is_wrong_in_spans():
+    assert "none wrong" in stress("--large", "--threads", "4", "--operations", "3000")
+
+
+@pytest.mark.gpu
 def test_no_guard_is_touched():
     assert "no guard touched" in stress("--debug", "--operations", "5000")
 

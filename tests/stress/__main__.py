@@ -11,10 +11,11 @@ from tests.stress.faults import run_with_faults
 from tests.stress.worker import Shared, Worker
 
 LIMIT_PER_THREAD = 5 << 20  # the blocks that a thread holds average a quarter of this
+LARGE_LIMIT_FACTOR = 4
 
 
 def make_allocator(options):
-    limit = max(options.threads, 2) * LIMIT_PER_THREAD
+    limit = max(options.threads, 2) * LIMIT_PER_THREAD * (LARGE_LIMIT_FACTOR if options.large else 1)
     if options.allocator == "pool":
         return cm.MemPool(0)
     if options.allocator == "pinned":
@@ -24,7 +25,7 @@ def make_allocator(options):
 
 
 def run_threads(options):
-    shared = Shared(make_allocator(options))
+    shared = Shared(make_allocator(options), 0.8) if options.large else Shared(make_allocator(options))
     workers = [Worker(shared, Checker(), f"{options.seed}-{index}") for index in range(options.threads)]
     sys.setswitchinterval(2e-4)
     began = time.perf_counter()
@@ -53,6 +54,7 @@ def main():
     parser.add_argument("--threads", type=int, default=10)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--allocator", choices=("arena", "slabs", "pinned", "pool"), default="arena")
+    parser.add_argument("--large", action="store_true", help="use mostly large blocks, which need spans")
     parser.add_argument("--debug", action="store_true", help="use a debug arena")
     parser.add_argument(
         "--faults", action="store_true", help="on the simulated driver: fail each call in turn"

@@ -23,8 +23,9 @@ class Block(NamedTuple):
 class Shared:
     """What the workers have in common."""
 
-    def __init__(self, allocator):
+    def __init__(self, allocator, large_share=0.04):
         self.allocator = allocator
+        self.large_share = large_share
         self.streams = [cm.Stream(0), cm.Stream(0), cm.Stream.default(0)]
         self.handed_over = collections.deque()
 
@@ -88,7 +89,7 @@ class Worker:
             self.free(self.live.pop(self.random.randrange(len(self.live))))
 
     def allocate(self, stream):
-        large = self.random.random() < 0.04
+        large = self.random.random() < self.shared.large_share
         size = self.random.randint(1, LARGEST_BLOCK if large else 1 << self.random.randint(1, 16))
         alignment = 1 << self.random.randint(1, 16)
         if self.random.random() < 0.25:

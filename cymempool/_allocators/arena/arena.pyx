@@ -26,6 +26,7 @@ from cymempool._allocators.arena.off_device cimport read_off_device
 from cymempool._allocators.arena.overflow cimport alloc_overflowing
 from cymempool._allocators.arena.page_table cimport set_access
 from cymempool._allocators.arena.regions cimport (
+    IN_SPAN,
     TAGGED,
     block_of,
     cookie_for,
@@ -34,8 +35,9 @@ from cymempool._allocators.arena.regions cimport (
     open_region,
     region_after,
     region_of,
+    untagged_cookie,
 )
-from cymempool._allocators.arena.release cimport answer_timer, note_use, note_use_of_all, release_idle
+from cymempool._allocators.arena.release cimport answer_timer, note_use_of_all, release_idle
 from cymempool._allocators.arena.shrink cimport destroy_state, retire, shrink_to, trim_arena, trim_host
 from cymempool._allocators.arena.sleep cimport (
     Order,
@@ -45,10 +47,11 @@ from cymempool._allocators.arena.sleep cimport (
     wait_for_users,
     wake_arena,
 )
-from cymempool._allocators.arena.state cimport Region, State, has_slabs
+from cymempool._allocators.arena.spans cimport free_span
+from cymempool._allocators.arena.state cimport Region, Span, State, has_slabs, is_ordinary_host_memory
 from cymempool._allocators.arena.stream_lists cimport put_in_list, take_at_hand
 from cymempool._allocators.arena.tags cimport UNKNOWN_TAG, any_tag, current_tag, known_tag
-from cymempool._allocators.arena.tiers cimport put_in_tiers
+from cymempool._allocators.arena.tiers cimport put_back
 from cymempool._base.atomic cimport exchange, load, store
 from cymempool._base.bits cimport round_up
 from cymempool._base.compiler cimport unlikely
@@ -73,7 +76,7 @@ from cymempool._core.usage cimport note_moved
 from cymempool._driver.cuda cimport driver_status
 from cymempool._driver.device cimport HOST, check_device, check_peers, free_memory, open_device
 from cymempool._driver.loader cimport check
-from cymempool._streams.timeline cimport Timeline, current_epoch
+from cymempool._streams.timeline cimport Timeline
 
 import gc
 import os
@@ -153,6 +156,7 @@ cdef class Arena(Allocator):
             begin_debug(&self._debug, self._state, ordinal if memory_type == "cuda" else HOST)
             leaks.watched.add(self)
         else:
+            self._state.makes_spans = source is None
             self._caches = True
             self._freeing = IN_STREAM_ORDER
         self._open(ordinal, memory_type)
@@ -441,11 +445,11 @@ cdef class Arena(Allocator):
         if unlikely((state.reserved > state.limit) | state.detours | any_tag):
             return reuse_with_care(state, size, alignment, timeline)
         cdef Block* block = take_at_hand(&state.region, round_up(size, UNIT), alignment, timeline)
-        return BackendBlock(block.address if block != NULL else 0, <uintptr_t>block)
+        return BackendBlock(block.address, untagged_cookie(block)) if block != NULL else BackendBlock(0, 0)
 
     cdef bint _recycle(self, uintptr_t cookie, Timeline* timeline) noexcept nogil:
         cdef State* state = self._state
-        if unlikely(cookie & TAGGED | state.asleep | state.overflowed | state.releases_idle):
+        if unlikely(cookie & (TAGGED | IN_SPAN) | state.asleep | state.overflowed | state.releases_idle):
             return recycle_with_care(state, cookie, timeline)
         return put_in_list(&state.region, <Block*>cookie, timeline)
 
@@ -483,6 +487,8 @@ cdef class Arena(Allocator):
     cdef Status _deallocate(self, uintptr_t cookie, size_t size, Timeline* timeline) noexcept nogil:
         if self._debug.state != NULL:
             return free_guarded(&self._debug, <Guarded*>cookie)
+        if cookie & IN_SPAN:
+            return free_span(<Span*>block_of(cookie), timeline)
         lock(self._lock)
         cdef bint kept = self._recycle(cookie, timeline)
         unlock(self._lock)
@@ -556,15 +562,12 @@ cdef BackendBlock reuse_with_care(
 
 
 cdef bint recycle_with_care(State* state, uintptr_t cookie, Timeline* timeline) noexcept nogil:
-    """`_recycle` for a block that may be in a region or off the device, or whose pages age."""
-    cdef Region* region = region_of(state, cookie)
+    """`_recycle` for a block that may be in a region or off the device, or whose pages age.
+
+    One in a span is refused, and comes to `_deallocate`, which is outside the lock.
+    """
     count_freed(cookie)
-    if state.releases_idle:
-        note_use(state, block_of(cookie).address, block_of(cookie).size)
-    if not state.asleep and not state.overflowed:
-        return put_in_list(region, block_of(cookie), timeline)
-    put_in_tiers(region, block_of(cookie), timeline, current_epoch())
-    return True
+    return not cookie & IN_SPAN and put_back(region_of(state, cookie), block_of(cookie), timeline)
 
 
 cdef void warn_of_overflow(int device, Request* request) noexcept nogil:
@@ -617,6 +620,8 @@ cdef State* new_state(int device, bint pinned, Backend upstream) except NULL:
     init_region(&state.region, state, 0)
     state.shrinker = Shrinker(NULL, NULL, 0, device, trim_arena, destroy_state)
     guard_across_fork(&state.lock)
+    if is_ordinary_host_memory(state):  # It works in a forked child. A fork takes this lock first.
+        guard_across_fork(&state.pages.driver_lock)
     register_shrinker(&state.shrinker)
     return state
 

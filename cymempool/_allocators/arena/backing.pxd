@@ -7,6 +7,9 @@ from cymempool._core.backend cimport Backend, Request
 from cymempool._driver cimport cuda
 
 
+cdef enum:
+    ATTEMPTS = 3  # of a driver call that undoes or completes something
+
 cdef enum Location:
     ON_DEVICE
     ON_HOST
@@ -14,7 +17,7 @@ cdef enum Location:
 
 cdef enum PageState:
     RESIDENT
-    IN_TRANSIT  # One of its mappings is being made or undone, outside the arena's lock.
+    IN_TRANSIT  # It is being mapped, moved or unmapped, outside the arena's lock.
 
 # A piece of memory that is made and destroyed as one. Its size is a whole number of granules.
 cdef struct Page:
@@ -22,11 +25,11 @@ cdef struct Page:
     uint64_t handle  # the driver's, or the upstream's `Allocation` for a slab
     Location location
     PageState state
-    int mappings     # the addresses that it is at
+    void* mappings   # the first of the list of its addresses
     int pins         # While it has any, it is not given back, even if it is idle.
     bint is_asleep
     bint has_overflowed  # It has never been on the device, so a wake need not find room for it there.
-    bint is_detached  # It keeps its address, but is not mapped there.
+    bint is_detached  # It keeps its addresses, but is not mapped at all of them.
     double used_at    # With `release_after`: the time of the last free on it,
     uint64_t used_in  # and the epoch.
     Page* next       # among spare host pages
@@ -51,5 +54,6 @@ cdef struct Backing:
 
 
 cdef int open_backing(Backing* backing, int device, bint pinned, Backend upstream) except -1
+cdef void discard_granules(uintptr_t address, size_t size) noexcept nogil
 cdef Page* new_page(size_t size, Location location) noexcept nogil
 cdef cuda.CUmemAllocationProp on_nearest_host_node(int device) except *

@@ -19,7 +19,7 @@ from posix.mman cimport (
 )
 
 from cymempool._allocators.arena.heap cimport GRANULE, UNIT
-from cymempool._base.bits cimport round_up
+from cymempool._base.bits cimport round_down, round_up
 from cymempool._base.clock cimport now
 from cymempool._base.status cimport NO_ADDRESS_SPACE, NO_MEMORY, NO_RECORDS, OK, is_out_of_memory
 from cymempool._core.allocate cimport alloc_slow
@@ -44,7 +44,7 @@ cdef int open_backing(Backing* backing, int device, bint pinned, Backend upstrea
     """Set up a backing whose memory is all zeros."""
     backing.device = device
     backing.location = ON_HOST if device == HOST else ON_DEVICE
-    backing.map, backing.grant, backing.unmap = map_once, grant_nothing, unmap_nothing
+    backing.map, backing.grant, backing.unmap = map_nothing, grant_nothing, unmap_nothing
     backing.create, backing.destroy, backing.abandon = create_nothing, destroy_nothing, destroy_nothing
     if upstream is not None:
         Py_INCREF(upstream)
@@ -75,9 +75,8 @@ cdef Status create_nothing(Backing* _backing, Page* _page, Request* _request, ui
     return OK
 
 
-cdef Status map_once(Backing* _backing, Page* page, uintptr_t _address) noexcept nogil:
-    """Only the driver's pages can be at more than one address."""
-    return NO_ADDRESS_SPACE if page.mappings else OK
+cdef Status map_nothing(Backing* _backing, Page* _page, uintptr_t _address) noexcept nogil:
+    return OK
 
 
 cdef Status grant_nothing(Backing* _backing, uintptr_t _address, size_t _size) noexcept nogil:
@@ -116,8 +115,15 @@ cdef Status grant_on_host(Backing* _backing, uintptr_t address, size_t size) noe
 
 cdef Status discard_on_host(Backing* _backing, Page* page, uintptr_t address) noexcept nogil:
     """The protection stays: each change of it would split a mapping, and a process may have only 65,530."""
-    madvise(<void*>address, page.size, MADV_DONTNEED)  # It fails only on pages that the program has locked.
+    discard_granules(address, page.size)
     return OK
+
+
+cdef void discard_granules(uintptr_t address, size_t size) noexcept nogil:
+    """Give the kernel the whole granules among these addresses. It fails only if the program locked them."""
+    cdef uintptr_t first = round_up(address, GRANULE), end = round_down(address + size, GRANULE)
+    if first < end:
+        madvise(<void*>first, end - first, MADV_DONTNEED)
 
 
 # Slabs.
@@ -201,7 +207,10 @@ cdef Status reserve_in_driver(Backing* backing, size_t size, uintptr_t* base) no
 
 
 cdef void unreserve_in_driver(Backing* _backing, uintptr_t base, size_t size) noexcept nogil:
-    cuda.cuMemAddressFree(base, size)
+    cdef int _
+    for _ in range(ATTEMPTS):
+        if cuda.cuMemAddressFree(base, size) == OK:
+            break
 
 
 cdef Status create_in_driver(Backing* backing, Page* page, Request* _request, uintptr_t* _at) noexcept nogil:
@@ -237,5 +246,7 @@ cdef Status unmap_in_driver(Backing* _backing, Page* page, uintptr_t address) no
 
 cdef void release_handle(Backing* _backing, Page* page) noexcept nogil:
     """The memory lasts until its last mapping is gone."""
-    if page.location != ABSENT:
-        cuda.cuMemRelease(page.handle)
+    cdef int _
+    for _ in range(ATTEMPTS):
+        if page.location == ABSENT or cuda.cuMemRelease(page.handle) == OK:
+            break

@@ -11,9 +11,8 @@ from libc.string cimport memcpy, memset, strdup
 from cymempool._allocators.arena.grow cimport arena_alloc_slow
 from cymempool._allocators.arena.heap cimport UNIT, heap_free
 from cymempool._allocators.arena.overflow cimport alloc_overflowing
-from cymempool._allocators.arena.release cimport note_use
 from cymempool._allocators.arena.state cimport wait_for_moves
-from cymempool._allocators.arena.tiers cimport put_in_tiers
+from cymempool._allocators.arena.tiers cimport note_use, put_in_tiers
 from cymempool._base.bits cimport round_up
 from cymempool._base.gil cimport holds_gil
 from cymempool._base.lock cimport lock, unlock

@@ -60,7 +60,7 @@ cdef inline Block* enclosed_after(Heap* heap, Block* block, size_t size) noexcep
 
 
 cdef inline Block* choose(Heap* heap, FreeSet* own, int zone, size_t size, size_t alignment) noexcept nogil:
-    """The tighter of the two sets' fits outside the wilderness, else the lower one in it."""
+    """The tighter fit in `own` or the idle set outside the wilderness, else the lower one in it, or NULL."""
     cdef Block* first = aligned_fit(own, zone, size, alignment) if own != NULL else NULL
     if first != NULL and first.size == size:
         return first
@@ -79,13 +79,8 @@ cdef inline Block* choose(Heap* heap, FreeSet* own, int zone, size_t size, size_
     return first if first != NULL else last_resort
 
 
-cdef inline Block* take_block(
-    Heap* heap, FreeSet* own, int zone, size_t size, size_t alignment
-) noexcept nogil:
-    """Return a live block out of one that is idle or in `own` (which may be NULL), or NULL."""
-    cdef Block* block = choose(heap, own, zone, size, alignment)
-    if block == NULL:
-        return NULL
+cdef inline Block* cut_from(Heap* heap, Block* block, size_t size, size_t alignment) noexcept nogil:
+    """Return a live block out of the chosen one, or NULL if malloc fails."""
     if block.size == size:
         unlist(block)
         return block

@@ -1,3 +1,5 @@
+from libc.stdint cimport uintptr_t
+
 from cymempool._allocators.arena.heap cimport Block
 from cymempool._allocators.arena.placement cimport Plan
 from cymempool._allocators.arena.state cimport Region, State
@@ -15,11 +17,15 @@ cdef struct Job:
     State* state
     Region* region
     Request* request
-    size_t in_use    # by live allocations, of which some may be off the device
+    Counters usage   # Some of the live bytes may be off the device.
     Timeline* spared
     Plan plan
     Effort effort
     Block* fresh     # memory that has just been added
+    uintptr_t top    # where the heap's pages ended before any were added for a span, or 0
+    size_t most_live  # with this request
+    bint has_grown
+    bint is_done_with_spans
     bint has_spun
     bint knows_ceiling
     bint is_hopeless  # It would not fit under the ceiling even if every other page were given back.
@@ -29,6 +35,6 @@ cdef struct Job:
 cdef Status arena_alloc_slow(Region* region, Request* request, Counters usage, Block** block) noexcept nogil
 
 # For overflow. The last two start and end under the lock.
-cdef Job new_job(Region* region, Request* request, size_t in_use) noexcept nogil
+cdef Job new_job(Region* region, Request* request, Counters usage) noexcept nogil
 cdef Status learn_ceiling(Job* job) noexcept nogil
 cdef Status add_pages(Job* job, size_t most) noexcept nogil

@@ -1,12 +1,13 @@
-"""The arena's slow path: reclaim, then grow, then move idle pages to where they are needed."""
+"""The arena's slow path: reclaim, then grow or make a span, then move idle pages to where they are needed."""
 
 from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.string cimport memset
 
 from cymempool._allocators.arena.collectives cimport may_unmap_unasked
-from cymempool._allocators.arena.fit cimport take_block
+from cymempool._allocators.arena.fit cimport choose, cut_from
 from cymempool._allocators.arena.heap cimport (
     GRANULE,
+    LARGE,
     NATIVE,
     SMALL,
     UNIT,
@@ -31,10 +32,38 @@ from cymempool._allocators.arena.shrink cimport (
     pick_idle,
     shrink_to,
 )
-from cymempool._allocators.arena.state cimport StreamList, has_slabs, is_overflowing, wait_for_moves
-from cymempool._allocators.arena.stream_lists cimport blocks_of, has_other_lists, reclaim, reclaim_for
+from cymempool._allocators.arena.sizing cimport (
+    note_growth,
+    page_size_for,
+    shared_slab_size,
+    should_split_last_granule,
+)
+from cymempool._allocators.arena.span_fit cimport note_need, span_in_place_of, span_older_than, take_span
+from cymempool._allocators.arena.spans cimport (
+    is_too_loose,
+    lacking_for_span,
+    make_span,
+    vacate_pieces,
+)
+from cymempool._allocators.arena.state cimport (
+    Span,
+    StreamList,
+    has_slabs,
+    is_overflowing,
+    is_span,
+    wait_for_moves,
+)
+from cymempool._allocators.arena.stream_lists cimport (
+    all_blocks,
+    blocks_of,
+    has_other_lists,
+    list_if_alone,
+    reclaim,
+    reclaim_for,
+)
 from cymempool._base.atomic cimport load, store
 from cymempool._base.bits cimport lowest_bit, round_down, round_up
+from cymempool._base.clock cimport now
 from cymempool._base.lock cimport lock, unlock
 from cymempool._base.records cimport drop_record, new_record
 from cymempool._base.status cimport AT_LIMIT, NO_ADDRESS_SPACE, NO_MEMORY, NO_RECORDS, OK, is_out_of_memory
@@ -44,26 +73,24 @@ from cymempool._driver.device cimport HOST, device_room
 from cymempool._streams.progress cimport BEFORE_GROWTH, EAGER, ROUTINE
 
 
-# A page costs about 60 us to map whatever its size, and one live byte keeps all of it. So pages are large
-# unless a limit asks for thrift. A limit holds this many pages, where granules allow.
-cdef size_t PAGES_PER_LIMIT = 8192
-cdef size_t LARGEST_PAGE = 20 << 20
+cdef size_t SAVING_FRACTION = 200  # of the reserved bytes: what a span must save while there is room
+
+# Asking the driver for the device's free memory takes as long as mapping a page. So in a burst of growth the
+# last answer stands for a quarter of that memory, for less time than others need to use up the rest.
+cdef double CEILING_LASTS_SECONDS = 1e-3
+cdef size_t LEAST_LASTING_ROOM = <size_t>32 << 30
 
 cdef size_t LARGEST_FIRST_SMALL_RANGE = 1 << 30
 cdef size_t RANGE_PER_LIMIT = 8
-
-# Blocks merge only within a slab, so slabs get larger than one request as the arena does.
-cdef size_t SLAB_FRACTION = 8
-cdef size_t LARGEST_SHARED_SLAB = 256 << 20
 
 # Even a GPU that keeps up is some microseconds behind. Growth can wait as long as a page takes to map.
 cdef double SPIN_SECONDS = 60e-6
 
 
-cdef Job new_job(Region* region, Request* request, size_t in_use) noexcept nogil:
+cdef Job new_job(Region* region, Request* request, Counters usage) noexcept nogil:
     cdef Job job
     memset(&job, 0, sizeof(job))
-    job.state, job.region, job.request, job.in_use = region.state, region, request, in_use
+    job.state, job.region, job.request, job.usage = region.state, region, request, usage
     job.plan.heap = &region.heap
     job.plan.size = round_up(request.size, UNIT)
     job.plan.alignment = request.alignment
@@ -73,8 +100,10 @@ cdef Job new_job(Region* region, Request* request, size_t in_use) noexcept nogil
 
 cdef Status arena_alloc_slow(Region* region, Request* request, Counters usage, Block** block) noexcept nogil:
     cdef State* state = region.state
-    cdef Job job = new_job(region, request, usage.used)
-    job.spared = group_to_spare(state, request, usage)
+    cdef Job job = new_job(region, request, usage)
+    # The statistics' peak would not do: it outlasts a trim, and the program can reset it.
+    job.most_live = max(min(load(&state.most_live), load(&state.reserved)), usage.used + request.size)
+    job.spared = group_to_spare(state, request, job.most_live)
     reclaim_for(region, request.timeline, job.spared, ROUTINE, 0)
 
     lock(&state.lock)
@@ -93,19 +122,25 @@ cdef Status arena_alloc_slow(Region* region, Request* request, Counters usage, B
             request.overflow = MUST_OVERFLOW if lacks_pages(&job) else IS_OVERFLOWING
         elif state.overflow:
             request.overflow = COULD_OVERFLOW
+    if status == OK:
+        store(&state.most_live, job.most_live)
+    if job.has_grown and job.plan.zone == LARGE:
+        note_growth(region, job.plan.size)
+    cdef bint is_in_span = status == OK and is_span(block[0])
     unlock(&state.lock)
+    if is_in_span:
+        vacate_pieces(<Span*>block[0])
     return status
 
 
-cdef Timeline* group_to_spare(State* state, Request* request, Counters usage) noexcept nogil:
+cdef Timeline* group_to_spare(State* state, Request* request, size_t most_live) noexcept nogil:
     """The library, if any, whose streams are not to take one another's blocks unless memory is short.
 
     Its blocks come free only as the slowest of its streams moves on. Handed over piecemeal, they break up the
     large blocks that their stream is about to need again, which costs more memory than the sharing saves. So
-    they stay until the arena is much larger than the live bytes have ever been.
+    they stay until the arena is much larger than the live bytes have been.
     """
     cdef Timeline* gate = request.timeline.gate
-    cdef size_t most_live = max(usage.peak_used, usage.used + request.size)
     cdef bint is_lean = load(&state.reserved) + request.size <= most_live + most_live // 2
     return gate if is_lean and gate != request.timeline else NULL
 
@@ -153,14 +188,24 @@ cdef Block* find_backed(Job* job) noexcept nogil:
     cdef Block* hint = job.fresh
     job.fresh = NULL
     plan.own = blocks_of(job.region, job.request.timeline)
+    cdef Span* span
     cdef Block* block = NULL
     if hint == NULL:
-        block = take_block(plan.heap, plan.own, plan.zone, plan.size, plan.alignment)
-    if block == NULL:
-        find_place(plan, hint, job.effort != GROW)
-        if plan.first != NULL and plan.cost == 0:
-            block = claim(plan)
-    return block
+        block = choose(plan.heap, plan.own, plan.zone, plan.size, plan.alignment)
+    if block != NULL:
+        span = span_in_place_of(job.region, plan.own, block, plan.size, plan.alignment)
+        if span != NULL and take_span(span, plan.size):
+            return &span.block
+        return cut_from(plan.heap, block, plan.size, plan.alignment)
+    find_place(plan, hint, job.effort != GROW)
+    cdef bint is_backed = plan.first != NULL and plan.cost == 0
+    cdef uintptr_t end = plan.address + plan.size if is_backed else SIZE_MAX
+    span = span_older_than(job.region, plan.own, end, plan.size, plan.alignment)
+    if span != NULL and take_span(span, plan.size):
+        if not is_backed:
+            note_need(span, plan.size)
+        return &span.block
+    return claim(plan) if is_backed else NULL
 
 
 cdef Status make_room(Job* job) noexcept nogil:
@@ -178,11 +223,17 @@ cdef Status make_room(Job* job) noexcept nogil:
 
     cdef size_t cost = slab_needed(job) if has_slabs(state) else plan.cost
     cdef size_t ceiling = min(job.ceiling, state.limit)
-    if state.reserved + cost <= ceiling:
+    cdef size_t room = ceiling - min(ceiling, <size_t>state.reserved)
+    cdef size_t growth = growth_with_span(job, cost, room)
+    if growth == 0:
+        return add_span(job)
+    if growth <= room:
         if has_slabs(state):
-            status = add_slab(job, cost, ceiling - state.reserved)
+            status = add_slab(job, cost, room)
+        elif growth == cost and should_split_last_granule(job.region, plan, growth):
+            status = add_pages(job, growth - GRANULE)
         else:
-            status = add_pages(job, SIZE_MAX)
+            status = add_pages(job, growth)
         if status != NO_MEMORY:
             return status
         if job.effort == GROW:
@@ -196,6 +247,36 @@ cdef Status make_room(Job* job) noexcept nogil:
     if state.overflow and lacks_pages(job):  # The pages would only have to be mapped again.
         return AT_LIMIT if state.reserved + cost > state.limit else NO_MEMORY
     return evict(job, cost, state.reserved + cost - ceiling)
+
+
+cdef size_t growth_with_span(Job* job, size_t cost, size_t room) noexcept nogil:
+    """The bytes to add for a span that is worth making, or else `cost`."""
+    cdef State* state = job.state
+    cdef Plan* plan = &job.plan
+    if not state.makes_spans or job.is_done_with_spans or plan.alignment > GRANULE:
+        return cost
+    if plan.zone != LARGE or zone_of(plan.size) != LARGE:
+        return cost
+    cdef size_t least_saving = max(state.reserved // SAVING_FRACTION, <size_t>GRANULE)
+    if cost + least_saving > room:  # The last of the room is left for small blocks, which spans cannot serve.
+        least_saving = GRANULE
+    elif cost < least_saving or not is_too_loose(state, job.usage, job.most_live, cost):
+        return cost
+    cdef size_t growth = round_up(lacking_for_span(job.region, plan), GRANULE)
+    if growth + least_saving > cost:
+        return cost
+    job.top = job.top or plan.unmapped.address
+    return growth
+
+
+cdef Status add_span(Job* job) noexcept nogil:
+    """One that is refused addresses or memory is done without."""
+    cdef Plan* plan = &job.plan
+    job.is_done_with_spans = True
+    unlock(&job.state.lock)
+    cdef Status status = make_span(job.region, job.request.timeline, plan.size, plan.alignment, job.top)
+    lock(&job.state.lock)
+    return OK if is_out_of_memory(status) else status
 
 
 cdef size_t granules_in(FreeSet* blocks) noexcept nogil:
@@ -255,6 +336,7 @@ cdef Status try_harder(Job* job) noexcept nogil:
 cdef Status evict(Job* job, size_t cost, size_t shortfall) noexcept nogil:
     cdef State* state = job.state
     cdef Quota quota = new_quota(shortfall, SIZE_MAX)
+    job.is_done_with_spans |= job.has_grown  # Otherwise pages could be added for one and evicted for ever.
     if job.effort == MOVE and job.plan.first != NULL:
         quota.spared_from = job.plan.address
         quota.spared_to = job.plan.address + job.plan.size
@@ -283,13 +365,19 @@ cdef Status evict(Job* job, size_t cost, size_t shortfall) noexcept nogil:
 cdef Status learn_ceiling(Job* job) noexcept nogil:
     """Growth must leave the headroom free. Moving pages takes none, so it is allowed even without."""
     cdef State* state = job.state
-    cdef size_t room = 0
+    cdef size_t room = 0, most = whole_granules(&job.plan, UNIT) + GRANULE
+    cdef double time = now()
+    job.knows_ceiling = True
+    if time < state.room_lasts_until and state.reserved + most + state.headroom <= state.safe_ceiling:
+        job.ceiling = state.safe_ceiling
+        return OK
     unlock(&state.lock)
     cdef Status status = device_room(state.pages.backing.device, &room)
     lock(&state.lock)
-    job.knows_ceiling = True
+    state.room_lasts_until = time + CEILING_LASTS_SECONDS if room >= LEAST_LASTING_ROOM else 0
+    state.safe_ceiling = state.reserved + room // 4
     job.ceiling = state.reserved + room - min(room, state.headroom)
-    job.is_hopeless = job.in_use + job.request.size > job.ceiling + state.asleep + state.overflowed
+    job.is_hopeless = job.usage.used + job.request.size > job.ceiling + state.asleep + state.overflowed
     return status
 
 
@@ -335,23 +423,27 @@ cdef Status map_counted(Job* job, uintptr_t* address, size_t size, size_t page_s
 
 cdef Status add_pages(Job* job, size_t most) noexcept nogil:
     cdef Heap* heap = job.plan.heap
-    cdef size_t page = round_down(min(job.state.limit // PAGES_PER_LIMIT, LARGEST_PAGE), GRANULE) or GRANULE
     cdef Block* stretch = claim_unmapped(&job.plan, most)
     cdef uintptr_t address = stretch.address
-    cdef Status status = map_counted(job, &address, stretch.size, page)
-    if status == OK:
-        job.fresh = heap_free(heap, &heap.idle, stretch, 0)
-    else:
+    cdef Status status = map_counted(job, &address, stretch.size, page_size_for(job.state, stretch.size))
+    if status != OK:
         heap_free(heap, &heap.unmapped, stretch, 0)
-    return status
+        return status
+    # What a lone stream leaves of the pages would otherwise never merge with what it frees around them.
+    cdef StreamList* own = list_if_alone(job.region, job.request.timeline) if job.plan.zone == LARGE else NULL
+    if own != NULL:
+        job.fresh = heap_free(heap, all_blocks(job.region, own), stretch, own.newest)
+    else:
+        job.fresh = heap_free(heap, &heap.idle, stretch, 0)
+    job.has_grown = True
+    return OK
 
 
 cdef Status add_slab(Job* job, size_t needed, size_t room) noexcept nogil:
     cdef Heap* heap = job.plan.heap
     cdef size_t size = needed
     if job.effort == GROW and job.plan.zone != SMALL:
-        size = min(<size_t>job.state.reserved // SLAB_FRACTION, room, LARGEST_SHARED_SLAB)
-        size = max(needed, round_down(size, GRANULE))
+        size = max(needed, shared_slab_size(job.state, job.usage.used, room))
     # The record is taken first, as there would be no good way back if malloc failed afterwards.
     cdef void* record = new_record(&heap.records)
     cdef uintptr_t address = 0

@@ -15,7 +15,7 @@ from cymempool._base.table cimport Entry
 cdef enum:
     UNIT = 256             # every address and size is a multiple
     GRANULE = 2 << 20      # unmapped blocks, pages and slabs are multiples
-    SMALL_BELOW = 1 << 20  # smaller blocks have their own zone, where they cannot break up the large ones
+    SMALL_BELOW = 2 << 20  # smaller blocks have their own zone, where they cannot break up the large ones
     LARGE = 0
     SMALL = 1
     BIN_BITS = 5           # 32 bins for each doubling of size

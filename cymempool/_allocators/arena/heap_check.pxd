@@ -1,6 +1,6 @@
 # The heap checker, for builds with assertions. It aborts on the first broken invariant.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
 
 from cymempool._allocators.arena.heap cimport (
     BINS,
@@ -14,8 +14,8 @@ from cymempool._allocators.arena.heap cimport (
     epoch_of,
     idle_set,
 )
-from cymempool._allocators.arena.page_table cimport Mapping, page_at
-from cymempool._allocators.arena.state cimport Region, State, StreamList
+from cymempool._allocators.arena.page_table cimport Mapping, PageTable, page_at, page_start
+from cymempool._allocators.arena.state cimport Piece, Region, Span, State, StreamList
 from cymempool._base.compiler cimport ASSERTIONS, ensure
 from cymempool._base.lock cimport lock, unlock
 from cymempool._base.table cimport Entry, table_after
@@ -49,6 +49,33 @@ cdef inline void check_region(Region* region) noexcept nogil:
         ensure(freed.next.previous == freed, "the ring of free lists is linked both ways")
         check_set(region, &freed.blocks, freed.newest)
         freed = <StreamList*>table_after(&region.lists, &freed.entry)
+    cdef Span* span = region.spans
+    while span != NULL:
+        check_span(span)
+        span = span.next
+
+
+cdef inline void check_span(Span* span) noexcept nogil:
+    cdef PageTable* pages = &span.region.state.pages
+    cdef Piece* piece
+    cdef uintptr_t alias, above = SIZE_MAX
+    cdef size_t held = 0
+    cdef int index
+    ensure(span.least_needed >= span.region.least_span, "the fast path knows of every span")
+    for index in range(span.piece_count):
+        piece = &span.pieces[index]
+        ensure(piece.address + piece.size <= above, "pieces do not overlap")
+        above = piece.address
+        if piece.offset < span.size:
+            alias = page_start(pages, span.block.address + piece.offset)
+            ensure(
+                page_at(pages, alias) == page_at(pages, page_start(pages, piece.address)),
+                "a piece is on the same page at both its addresses",
+            )
+        if span.is_live and piece.offset < span.block.size:
+            ensure(piece.block.owner == NULL and piece.block.address == piece.address, "a piece is live")
+            held += piece.block.size
+    ensure(not span.is_live or held == span.block.size <= span.size, "a span's block lies on its pieces")
 
 
 cdef inline void check_set(Region* region, FreeSet* blocks, uint64_t newest) noexcept nogil:
@@ -82,6 +109,6 @@ cdef inline void check_pages(State* state) noexcept nogil:
     cdef size_t mapped = 0
     cdef Entry* entry = table_after(&state.pages.mappings, NULL)
     while entry != NULL:
-        mapped += (<Mapping*>entry).page.size // (<Mapping*>entry).page.mappings
+        mapped += (<Mapping*>entry).page.size if (<Mapping*>entry).span == NULL else 0
         entry = table_after(&state.pages.mappings, entry)
     ensure(mapped <= state.reserved + state.asleep + state.overflowed, "every page is counted")

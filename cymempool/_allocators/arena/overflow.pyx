@@ -23,6 +23,7 @@ from cymempool._base.bits cimport round_down
 from cymempool._base.clock cimport now
 from cymempool._base.lock cimport lock, unlock
 from cymempool._base.status cimport AT_LIMIT, NO_HOST_MEMORY, NO_MEMORY, NO_RECORDS, OK
+from cymempool._core.backend cimport Counters
 
 
 cdef extern from * nogil:
@@ -41,7 +42,7 @@ cdef void bar_overflow(int is_barred) noexcept nogil:
 cdef Status alloc_overflowing(Region* region, Request* request, Block** block) noexcept nogil:
     """Call it once `arena_alloc_slow` has failed, which has reserved the addresses."""
     cdef State* state = region.state
-    cdef Job job = new_job(region, request, 0)
+    cdef Job job = new_job(region, request, Counters(0, 0, 0, 0))
     cdef Plan* plan = &job.plan
     cdef int tier_to_move = NATIVE
     plan.zone = zone_of(plan.size)

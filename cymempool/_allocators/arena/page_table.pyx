@@ -1,10 +1,10 @@
-"""Mapping and unmapping an arena's pages. Every function here is called outside the arena's lock."""
+"""Mapping and unmapping an arena's pages. All but the lookups is done outside the arena's lock."""
 
-from libc.stdint cimport uint64_t
 from libc.stdio cimport fprintf, stderr
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 
 from cymempool._allocators.arena.backing cimport IN_TRANSIT, ON_HOST, RESIDENT, new_page
+from cymempool._allocators.arena.heap cimport GRANULE
 from cymempool._allocators.arena.host_pages cimport (
     create_host_page,
     make_room_on_host,
@@ -12,12 +12,12 @@ from cymempool._allocators.arena.host_pages cimport (
     shelve_host_page,
 )
 from cymempool._base.atomic cimport fetch_add, load, store
-from cymempool._base.bits cimport round_up
+from cymempool._base.bits cimport round_down, round_up
 from cymempool._base.compiler cimport ensure
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.lock cimport lock, unlock
 from cymempool._base.status cimport NO_ADDRESS_SPACE, NO_HOST_MEMORY, NO_MEMORY, NO_RECORDS, OK
-from cymempool._base.table cimport table_after, table_insert, table_remove
+from cymempool._base.table cimport table_after, table_find, table_insert, table_remove
 from cymempool._driver cimport cuda
 from cymempool._driver.device cimport device_access, enter_device, leave_device
 
@@ -30,6 +30,24 @@ cdef size_t SMALLEST_FIRST_RANGE = 256 << 20
 cdef size_t LARGEST_FIRST_RANGE = <size_t>96 << 30
 
 cdef uint64_t addresses_reserved = 0  # atomic, by all arenas
+
+
+cdef Mapping* mapping_at(PageTable* pages, uintptr_t address) noexcept nogil:
+    return <Mapping*>table_find(&pages.mappings, address)
+
+
+cdef Page* page_at(PageTable* pages, uintptr_t address) noexcept nogil:
+    """The page that starts at an address, or NULL."""
+    cdef Mapping* mapping = mapping_at(pages, address)
+    return mapping.page if mapping != NULL else NULL
+
+
+cdef uintptr_t page_start(PageTable* pages, uintptr_t address) noexcept nogil:
+    """Where the page starts that holds an address. It is not for slabs."""
+    address = round_down(address, GRANULE)
+    while page_at(pages, address) == NULL:
+        address -= GRANULE
+    return address
 
 
 cdef size_t first_range_size() noexcept nogil:
@@ -58,63 +76,89 @@ cdef Status reserve_range(PageTable* pages, size_t wanted, size_t least, Range**
     return OK
 
 
+cdef void release_range(PageTable* pages, Range* emptied) noexcept nogil:
+    cdef Range** link = &pages.ranges
+    lock(pages.lock)
+    while link[0] != emptied:
+        link = &link[0].next
+    link[0] = emptied.next
+    unlock(pages.lock)
+    if emptied.size:
+        pages.backing.unreserve(&pages.backing, emptied.base, emptied.size)
+        fetch_add(&addresses_reserved, -<long>emptied.size)
+    free(emptied)
+
+
 cdef Status begin_change(PageTable* pages, Change* change) noexcept nogil:
-    if not pages.backing.from_driver:
-        return OK
-    cdef Status status = enter_device(pages.backing.device, &change.scope)
-    if status == OK:
+    """It does nothing for slabs, whose upstream may run Python."""
+    cdef Status status = OK
+    if pages.backing.from_driver:
+        status = enter_device(pages.backing.device, &change.scope)
+    if status == OK and pages.backing.upstream == NULL:
         change.dropped_gil = drop_gil()
         lock(&pages.driver_lock)
     return status
 
 
 cdef Status end_change(PageTable* pages, Change* change, Status status) noexcept nogil:
-    if not pages.backing.from_driver:
-        return status
-    unlock(&pages.driver_lock)
-    retake_gil(change.dropped_gil)
-    leave_device(&change.scope)
+    if pages.backing.upstream == NULL:
+        unlock(&pages.driver_lock)
+        retake_gil(change.dropped_gil)
+    if pages.backing.from_driver:
+        leave_device(&change.scope)
     return NO_MEMORY if cuda.result_of(status) == cuda.CUDA_ERROR_OUT_OF_MEMORY else status
 
 
-cdef Status add_mapping(PageTable* pages, Page* page, uintptr_t address) noexcept nogil:
-    cdef Mapping* mapping = <Mapping*>malloc(sizeof(Mapping))
+cdef Status add_mapping(PageTable* pages, Page* page, uintptr_t address, void* span) noexcept nogil:
+    """Map a new page at its home, or one that has a home in a span. The caller grants access."""
+    cdef Mapping* mapping = <Mapping*>calloc(1, sizeof(Mapping))
     cdef Status status = NO_RECORDS if mapping == NULL else pages.backing.map(&pages.backing, page, address)
     if status != OK:
         free(mapping)
         return status
-    mapping.entry.key, mapping.page = address, page
+    mapping.entry.key, mapping.page, mapping.span, mapping.handle = address, page, span, page.handle
     lock(pages.lock)
     ensure(page_at(pages, address) == NULL, "an address has one page")
     table_insert(&pages.mappings, &mapping.entry)
-    page.mappings += 1
-    page.state = RESIDENT
+    mapping.next = <Mapping*>page.mappings
+    page.mappings = mapping
+    if span == NULL:
+        page.state = RESIDENT
     unlock(pages.lock)
     return OK
 
 
 cdef Status remove_mapping(PageTable* pages, uintptr_t address) noexcept nogil:
-    """A page is destroyed with its last mapping."""
+    """The caller has proved that no work uses the address. A page loses its home last, and is destroyed."""
     lock(pages.lock)
-    cdef Mapping* mapping = <Mapping*>table_find(&pages.mappings, address)
+    cdef Mapping* mapping = mapping_at(pages, address)
     ensure(mapping != NULL, "only a mapped page is unmapped")
     cdef Page* page = mapping.page
-    page.state = IN_TRANSIT
+    cdef bint is_home = mapping.span == NULL
+    ensure(not is_home or page.mappings == mapping, "a page leaves every span before its home")
+    if is_home:
+        page.state = IN_TRANSIT
     unlock(pages.lock)
-    cdef Status status = OK if page.is_detached else pages.backing.unmap(&pages.backing, page, address)
+    cdef Status status = OK if mapping.is_detached else pages.backing.unmap(&pages.backing, page, address)
     lock(pages.lock)
-    page.state = RESIDENT
+    if is_home:
+        page.state = RESIDENT
     if status == OK:
         table_remove(&pages.mappings, &mapping.entry)
-        page.mappings -= 1
-    cdef bint is_last = page.mappings == 0
+        forget_mapping(mapping)
     unlock(pages.lock)
-    if status == OK:
-        free(mapping)
-    if is_last:
+    if status == OK and is_home:
         ensure(page.pins == 0, "a pinned page is not destroyed")
         discard_page(pages, page)
     return status
+
+
+cdef void forget_mapping(Mapping* mapping) noexcept nogil:
+    cdef Mapping** link = <Mapping**>&mapping.page.mappings
+    while link[0] != mapping:
+        link = &link[0].next
+    link[0] = mapping.next
+    free(mapping)
 
 
 cdef void discard_page(PageTable* pages, Page* page) noexcept nogil:
@@ -132,7 +176,7 @@ cdef Status add_page(PageTable* pages, Request* request, uintptr_t* address, siz
         return NO_RECORDS
     cdef Status status = pages.backing.create(&pages.backing, page, request, address)
     if status == OK:
-        status = add_mapping(pages, page, address[0])
+        status = add_mapping(pages, page, address[0], NULL)
         if status != OK:
             pages.backing.destroy(&pages.backing, page)
     if status != OK:
@@ -168,12 +212,14 @@ cdef Status map_pages(
 
     A slab is one page, and its address is written to `address`.
     """
+    if not pages.backing.from_driver:
+        return add_pages(pages, request, address, size, page_size)
     cdef Change change
     cdef Status status = begin_change(pages, &change)
     if status != OK:
         return status
     status = add_pages(pages, request, address, size, page_size)
-    if pages.backing.from_driver and not pages.has_mapped:
+    if not pages.has_mapped:
         if status > OK and cuda.result_of(status) != cuda.CUDA_ERROR_OUT_OF_MEMORY:
             status = add_pages_without_rdma(pages, request, address, size, page_size, status)
         pages.has_mapped = status == OK
@@ -219,7 +265,7 @@ cdef Status map_host_pages(PageTable* pages, uintptr_t address, size_t size) noe
             status = create_host_page(&pages.host, GRANULE, &page) if has_room else NO_HOST_MEMORY
         if status == OK:
             page.has_overflowed = True
-            status = add_mapping(pages, page, address + done)
+            status = add_mapping(pages, page, address + done, NULL)
         if status == OK:
             done += GRANULE
         elif page != NULL:
@@ -229,29 +275,6 @@ cdef Status map_host_pages(PageTable* pages, uintptr_t address, size_t size) noe
         done -= GRANULE
         remove_mapping(pages, address + done)
     return end_change(pages, &change, status)
-
-
-cdef Status map_again(PageTable* pages, uintptr_t address, uintptr_t alias) noexcept nogil:
-    """Map the page that starts at `address` at the unmapped `alias` too. To move it, unmap the first."""
-    cdef Change change
-    cdef Status status = begin_change(pages, &change)
-    if status != OK:
-        return status
-    lock(pages.lock)
-    cdef Page* page = page_at(pages, address)
-    unlock(pages.lock)
-    status = add_mapping(pages, page, alias)
-    if status == OK:
-        status = pages.backing.grant(&pages.backing, alias, page.size)
-        if status != OK:
-            remove_mapping(pages, alias)
-    return end_change(pages, &change, status)
-
-
-cdef Status unmap_page(PageTable* pages, uintptr_t address) noexcept nogil:
-    """The caller has proved that no work uses the page at this address."""
-    cdef Change change
-    return begin_change(pages, &change) or end_change(pages, &change, remove_mapping(pages, address))
 
 
 cdef Status set_access(PageTable* pages, int device, bint allowed) noexcept nogil:
@@ -277,7 +300,7 @@ cdef Status set_access_to_mapped(PageTable* pages, int device, bint allowed) noe
     cdef Entry* entry = table_after(&pages.mappings, NULL)
     cdef Status status = OK
     while entry != NULL and status == OK:
-        if not (<Mapping*>entry).page.is_detached:
+        if not (<Mapping*>entry).is_detached:
             status = cuda.cuMemSetAccess(entry.key, (<Mapping*>entry).page.size, &access, 1)
         entry = table_after(&pages.mappings, entry)
     return status
@@ -287,6 +310,7 @@ cdef void destroy_page_table(PageTable* pages) noexcept nogil:
     """Pages that are still mapped stay so, and their ranges stay reserved: they hold raw allocations."""
     cdef Entry* entry = table_after(&pages.mappings, NULL)
     cdef Mapping* mapping
+    cdef Page* page
     cdef Range* each
     while entry != NULL:
         mapping, entry = <Mapping*>entry, table_after(&pages.mappings, entry)
@@ -295,15 +319,11 @@ cdef void destroy_page_table(PageTable* pages) noexcept nogil:
             if mapping.entry.key - each.base < each.size:
                 each.size = 0
             each = each.next
-        mapping.page.mappings -= 1
-        if mapping.page.mappings == 0:
-            pages.backing.abandon(&pages.backing, mapping.page)
-            free(mapping.page)
-        free(mapping)
+        page = mapping.page
+        forget_mapping(mapping)
+        if page.mappings == NULL:
+            pages.backing.abandon(&pages.backing, page)
+            free(page)
     free(pages.mappings.buckets)
     while pages.ranges != NULL:
-        each, pages.ranges = pages.ranges, pages.ranges.next
-        if each.size:
-            pages.backing.unreserve(&pages.backing, each.base, each.size)
-            fetch_add(&addresses_reserved, -<long>each.size)
-        free(each)
+        release_range(pages, pages.ranges)

@@ -3,13 +3,14 @@
 from libc.stdint cimport uintptr_t
 
 from cymempool._allocators.arena.heap cimport Block, epoch_of, set_epoch
-from cymempool._allocators.arena.state cimport Region, State
+from cymempool._allocators.arena.state cimport Region, State, is_span
 from cymempool._base.atomic cimport load_pointer
 
 
-# Set in the cookie of a named region's block, whose `link` is the region, and epoch the size asked for.
+# The flags in a cookie.
 cdef enum:
-    TAGGED = 1
+    TAGGED = 1   # The block is a named region's. Its `link` is the region, and its epoch the size asked for.
+    IN_SPAN = 2  # The block is the first field of a `Span`.
 
 # These are called under the lock.
 
@@ -17,18 +18,23 @@ cdef void init_region(Region* region, State* state, int tag) noexcept nogil
 cdef Region* open_region(State* state, int tag) noexcept nogil
 
 
+cdef inline uintptr_t untagged_cookie(Block* block) noexcept nogil:
+    return <uintptr_t>block | (IN_SPAN if is_span(block) else 0)
+
+
 cdef inline uintptr_t cookie_for(Region* region, Block* block, size_t size) noexcept nogil:
     """Count a block that has just been allocated."""
+    cdef uintptr_t cookie = untagged_cookie(block)
     if not region.entry.key:
-        return <uintptr_t>block
+        return cookie
     region.used += size
     block.link = <Block**>region
     set_epoch(block, size)
-    return <uintptr_t>block | TAGGED
+    return cookie | TAGGED
 
 
 cdef inline Block* block_of(uintptr_t cookie) noexcept nogil:
-    return <Block*>(cookie & ~<uintptr_t>TAGGED)
+    return <Block*>(cookie & ~<uintptr_t>(TAGGED | IN_SPAN))
 
 
 cdef inline Region* region_of(State* state, uintptr_t cookie) noexcept nogil:

@@ -1,5 +1,6 @@
 """Finding and making an arena's regions."""
 
+from libc.stdint cimport SIZE_MAX
 from libc.stdlib cimport calloc
 
 from cymempool._allocators.arena.state cimport FEW_LISTS
@@ -12,6 +13,7 @@ cdef void init_region(Region* region, State* state, int tag) noexcept nogil:
     region.entry.key = tag
     region.state = state
     region.list_limit = FEW_LISTS
+    region.least_span = SIZE_MAX
 
 
 cdef Region* open_region(State* state, int tag) noexcept nogil:

@@ -1,11 +1,8 @@
-from libc.stdint cimport uintptr_t
-
 from cymempool._allocators.arena.state cimport State
 from cymempool._core.backend cimport Backend
 
 
 # Under the lock.
-cdef void note_use(State* state, uintptr_t address, size_t size) noexcept nogil
 cdef void note_use_of_all(State* state) noexcept nogil
 
 cdef void answer_timer(State* state) noexcept nogil

@@ -5,17 +5,17 @@ capture that the program begins. It asks the program's next allocation to. If no
 and the timer only asks the driver whether the streams are idle.
 """
 
-from libc.stdint cimport SIZE_MAX, uint64_t
+from libc.stdint cimport SIZE_MAX
 from posix.unistd cimport usleep
 
-from cymempool._allocators.arena.backing cimport Page
 from cymempool._allocators.arena.collectives cimport may_unmap_unasked
 from cymempool._allocators.arena.heap cimport NATIVE, OVERFLOW, Block, Walk
-from cymempool._allocators.arena.page_table cimport Mapping, page_at, page_start
+from cymempool._allocators.arena.page_table cimport Mapping
 from cymempool._allocators.arena.regions cimport region_after
 from cymempool._allocators.arena.shrink cimport Quota, give_back, give_back_idle, new_quota, pick_idle
 from cymempool._allocators.arena.state cimport TIMER_ASKS, Region, StreamList, is_overflowing
 from cymempool._allocators.arena.stream_lists cimport all_blocks, reclaim
+from cymempool._allocators.arena.tiers cimport note_use
 from cymempool._base.atomic cimport load
 from cymempool._base.clock cimport now
 from cymempool._base.lock cimport lock, unlock
@@ -23,7 +23,7 @@ from cymempool._base.table cimport Entry, table_after
 from cymempool._core.backend cimport UNATTENDED
 from cymempool._core.deferred cimport drain
 from cymempool._streams.progress cimport EAGER, NO_DRIVER, QUERIES_ONLY
-from cymempool._streams.timeline cimport MANUAL, current_epoch, passed_epoch
+from cymempool._streams.timeline cimport MANUAL, passed_epoch
 
 
 # A query invalidates a capture that begins at the same instant, and only announced ones can be kept apart
@@ -31,19 +31,6 @@ from cymempool._streams.timeline cimport MANUAL, current_epoch, passed_epoch
 # has just dropped the GIL finish.
 cdef int SETTLE_MICROSECONDS = 1000
 cdef double SECONDS_BETWEEN_QUERIES = 0.2
-
-
-cdef void note_use(State* state, uintptr_t address, size_t size) noexcept nogil:
-    """A block has just been freed."""
-    cdef uintptr_t end = address + size
-    cdef double time = now()
-    cdef uint64_t epoch = current_epoch()
-    cdef Page* page
-    address = page_start(&state.pages, address)
-    while address < end:
-        page = page_at(&state.pages, address)
-        page.used_at, page.used_in = time, epoch
-        address += page.size
 
 
 cdef void note_use_of_all(State* state) noexcept nogil:

@@ -11,7 +11,7 @@ from cymempool._base.status cimport Status
 
 
 cdef struct Move:
-    uintptr_t address
+    uintptr_t address  # the page's home
     Page* page   # in the page table
     Page* other  # Its replacement. Afterwards the caller disposes of it: the old memory, or the unused.
     uintptr_t alias
@@ -22,4 +22,3 @@ cdef Status relocate(State* state, Move* moves, size_t count, size_t* moved) noe
 cdef Status drop_pages(State* state, Move* moves, size_t count, size_t* moved) noexcept nogil
 cdef Status reattach(State* state, Move* move) noexcept nogil
 cdef void set_state(State* state, Page* page, bint is_asleep, bint is_detached) noexcept nogil
-cdef void release_memory(Page* page) noexcept nogil

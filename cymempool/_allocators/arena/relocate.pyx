@@ -4,7 +4,8 @@ For the copy, the device's page is mapped at a second address, as that costs a s
 Mapping does not wait for the GPU, so one batch is mapped and another unmapped while a third is being copied.
 """
 
-from cymempool._allocators.arena.backing cimport ABSENT, ON_DEVICE, ON_HOST, Backing
+from cymempool._allocators.arena.backing cimport ABSENT, ATTEMPTS, ON_DEVICE, ON_HOST, Backing
+from cymempool._allocators.arena.page_table cimport Mapping
 from cymempool._allocators.arena.tiers cimport count_page
 from cymempool._base.lock cimport lock, unlock
 from cymempool._base.status cimport OK
@@ -15,7 +16,6 @@ from cymempool._streams.timeline cimport Timeline
 
 
 cdef enum:
-    ATTEMPTS = 3  # of a call that undoes or completes something
     BATCH_SIZE = 256 << 20
 
 
@@ -27,13 +27,6 @@ cdef Status unmap(Backing* backing, Page* page, uintptr_t address) noexcept nogi
         if status == OK:
             break
     return status
-
-
-cdef void release_memory(Page* page) noexcept nogil:
-    cdef int _
-    for _ in range(ATTEMPTS):
-        if page.location == ABSENT or cuda.cuMemRelease(page.handle) == OK:
-            return
 
 
 cdef Status finish_copies(Timeline* stream) noexcept nogil:
@@ -55,6 +48,32 @@ cdef Status attach(Backing* backing, Page* page, uintptr_t address) noexcept nog
     return status
 
 
+cdef Status attach_everywhere(Backing* backing, Page* page, Page* memory) noexcept nogil:
+    """Map some memory at each of a page's addresses that has none, or has other memory."""
+    cdef Mapping* mapping = <Mapping*>page.mappings
+    cdef Status status = OK
+    while mapping != NULL and status == OK:
+        if not mapping.is_detached and mapping.handle != memory.handle:
+            status = unmap(backing, page, mapping.entry.key)
+            mapping.is_detached = status == OK
+        if mapping.is_detached:
+            status = attach(backing, memory, mapping.entry.key)
+            mapping.is_detached, mapping.handle = status != OK, memory.handle
+        mapping = mapping.next
+    return status
+
+
+cdef Status detach_everywhere(Backing* backing, Page* page) noexcept nogil:
+    cdef Mapping* mapping = <Mapping*>page.mappings
+    cdef Status status = OK
+    while mapping != NULL and status == OK:
+        if not mapping.is_detached:
+            status = unmap(backing, page, mapping.entry.key)
+            mapping.is_detached = status == OK
+        mapping = mapping.next
+    return status
+
+
 cdef void set_state(State* state, Page* page, bint is_asleep, bint is_detached) noexcept nogil:
     lock(&state.lock)
     count_page(state, page, -1)
@@ -64,21 +83,23 @@ cdef void set_state(State* state, Page* page, bint is_asleep, bint is_detached) 
 
 
 cdef Status reattach(State* state, Move* move) noexcept nogil:
-    """Map a page at its address again. If the driver refuses, it sleeps unmapped until a wake succeeds."""
+    """Map a page at its addresses again. If the driver refuses, it sleeps unmapped until a wake succeeds."""
     cdef Page* page = move.page
-    cdef Status status = attach(&state.pages.backing, page, move.address)
+    cdef Status status = attach_everywhere(&state.pages.backing, page, page)
     set_state(state, page, status != OK or (page.is_asleep and page.location != ON_DEVICE), status != OK)
     return status
 
 
 cdef Status swap(State* state, Move* move) noexcept nogil:
-    """Put the other page at the address."""
+    """Put the other page at the addresses."""
     cdef Backing* backing = &state.pages.backing
-    cdef Status status = OK if move.page.is_detached else backing.unmap(backing, move.page, move.address)
+    cdef Status status = detach_everywhere(backing, move.page)
     if status == OK:
-        status = attach(backing, move.other, move.address)
-        if status != OK and move.page.location != ABSENT:
-            reattach(state, move)
+        status = attach_everywhere(backing, move.page, move.other)
+        if status != OK:
+            detach_everywhere(backing, move.page)
+    if status != OK and move.page.location != ABSENT:
+        reattach(state, move)
     return status
 
 
@@ -133,7 +154,7 @@ cdef Status finish(State* state, Move* move, bint is_copied, size_t* moved) noex
     if is_copied and not is_swapped:
         status = swap(state, move)
     elif is_swapped and not is_copied:
-        unmap(backing, move.other, move.address)
+        detach_everywhere(backing, move.page)
         if has_alias:
             reattach(state, move)
     if has_alias:
@@ -142,7 +163,7 @@ cdef Status finish(State* state, Move* move, bint is_copied, size_t* moved) noex
         commit(state, move)
         moved[0] += move.page.size if move.page.location == ON_DEVICE or has_alias else 0
         if move.other.location == ON_DEVICE:  # now, while the next batch is being copied
-            release_memory(move.other)
+            backing.destroy(backing, move.other)
             move.other.location = ABSENT
     return status
 
@@ -181,10 +202,7 @@ cdef Status relocate(State* state, Move* moves, size_t count, size_t* moved) noe
             failure = finish(state, &moves[index], moves[index].is_queued and copied == OK, moved)
             status = status or failure
         copying, start = start, end
-    cdef int _
-    for _ in range(ATTEMPTS):
-        if cuda.cuMemAddressFree(aliases, total) == OK:
-            break
+    backing.unreserve(backing, aliases, total)
     return status
 
 
@@ -195,8 +213,9 @@ cdef Status drop_pages(State* state, Move* moves, size_t count, size_t* moved) n
     cdef size_t index
     for index in range(count):
         move = &moves[index]
-        status = OK if move.page.is_detached else unmap(&state.pages.backing, move.page, move.address)
+        status = detach_everywhere(&state.pages.backing, move.page)
         if status != OK:
+            reattach(state, move)
             return status
         moved[0] += move.page.size if move.page.location == ON_DEVICE else 0
         commit(state, move)

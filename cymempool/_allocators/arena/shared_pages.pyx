@@ -5,7 +5,8 @@ from libc.stdint cimport uintptr_t
 
 from cymempool._allocators.arena.backing cimport ON_DEVICE, RESIDENT, Page
 from cymempool._allocators.arena.heap cimport GRANULE
-from cymempool._allocators.arena.page_table cimport page_at
+from cymempool._allocators.arena.page_table cimport mapping_at, page_at
+from cymempool._allocators.arena.spans cimport pin_span, unpin_span
 from cymempool._allocators.arena.state cimport State
 from cymempool._base.bits cimport round_down
 from cymempool._base.lock cimport lock, unlock
@@ -48,7 +49,7 @@ cdef bint pin(State* state, uintptr_t address, size_t* size) noexcept nogil:
     lock(&state.lock)
     cdef Page* page = page_at(&state.pages, address)
     cdef bint is_usable = page != NULL and page.state == RESIDENT and page.location == ON_DEVICE
-    is_usable = is_usable and not page.is_asleep
+    is_usable = is_usable and not page.is_asleep and pin_span(mapping_at(&state.pages, address))
     if is_usable:
         page.pins += 1
         size[0] = page.size
@@ -61,6 +62,7 @@ cdef void unpin(State* state, uintptr_t address) noexcept nogil:
     cdef Page* page = page_at(&state.pages, address)
     if page != NULL and page.pins:
         page.pins -= 1
+        unpin_span(mapping_at(&state.pages, address))
     unlock(&state.lock)
 
 

@@ -20,16 +20,24 @@ from cymempool._allocators.arena.heap cimport (
     walk_from,
 )
 from cymempool._allocators.arena.host_pages cimport destroy_leaving, dismiss_kept
-from cymempool._allocators.arena.page_table cimport destroy_page_table, page_at, unmap_page
+from cymempool._allocators.arena.page_table cimport (
+    Change,
+    begin_change,
+    destroy_page_table,
+    end_change,
+    page_at,
+    remove_mapping,
+)
 from cymempool._allocators.arena.regions cimport region_after
-from cymempool._allocators.arena.state cimport has_slabs
+from cymempool._allocators.arena.spans cimport cut_spans_at, forget_spans, is_held_by_a_span
+from cymempool._allocators.arena.state cimport has_slabs, is_ordinary_host_memory
 from cymempool._allocators.arena.stream_lists cimport pending_in, reclaim
 from cymempool._allocators.arena.tiers cimport count_page, tier_of
 from cymempool._base.bits cimport round_up
 from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.lock cimport lock, stop_guarding, unlock
 from cymempool._base.records cimport drop_record, free_records
-from cymempool._base.status cimport OK
+from cymempool._base.status cimport OK, SHARED
 from cymempool._core.backend cimport MAY_RUN_PYTHON, Backend
 from cymempool._core.deferred cimport DeferredOp, Drain, defer, keep_alive
 from cymempool._core.shrinkers cimport release_shrinker
@@ -37,7 +45,7 @@ from cymempool._driver.cuda cimport driver_status
 from cymempool._streams.progress cimport EAGER, ROUTINE, new_poll
 
 
-cdef size_t HOLDS_A_PAGE = 40 << 20  # A block of this size holds a whole page, however it lies.
+cdef size_t HOLDS_A_PAGE = 64 << 20  # It holds one of the first size, however it lies. Only a hint.
 
 
 cdef Block* pick_idle(Region* region, FreeSet* blocks, Quota* quota, Walk* walk) noexcept nogil:
@@ -78,7 +86,7 @@ cdef void pick_pages(Region* region, Block* block, Quota* quota, Block** picked)
 
 
 cdef inline bint may_pick(Page* page, uintptr_t address, Quota* quota) noexcept nogil:
-    if page.pins or page.state != RESIDENT or page.size > quota.most:
+    if page.pins or page.state != RESIDENT or page.size > quota.most or is_held_by_a_span(page):
         return False
     if page.used_at > quota.used_before or page.used_in > quota.used_by:
         return False
@@ -92,14 +100,19 @@ cdef Status give_back(Region* region, Block* picked) noexcept nogil:
     cdef Status status
     cdef Block* block
     cdef Page page
+    cdef Change change
     cdef void* dropped = drop_gil() if picked != NULL else NULL
     while picked != NULL:
         block, picked = picked, picked.next
         lock(&state.lock)
         page = page_at(&state.pages, block.address)[0]
         unlock(&state.lock)
-        status = unmap_page(&state.pages, block.address)
-        first_error = first_error or status
+        status = begin_change(&state.pages, &change)
+        if status == OK:
+            status = cut_spans_at(state, block.address) or remove_mapping(&state.pages, block.address)
+            status = end_change(&state.pages, &change, status)
+        if status != SHARED:  # That only says that a span was pinned after the page was picked.
+            first_error = first_error or status
         lock(&state.lock)
         state.in_transit -= 1
         if status == OK:
@@ -233,9 +246,12 @@ cdef void destroy_state(Shrinker* shrinker) noexcept nogil:
     cdef Region* following
     cdef int index
     stop_guarding(&state.lock)
+    if is_ordinary_host_memory(state):
+        stop_guarding(&state.pages.driver_lock)
     destroy_page_table(&state.pages)
     while region != NULL:
         following = region.next
+        forget_spans(region)
         free_records(&region.heap.records)
         free(region.lists.buckets)
         if region != &state.region:

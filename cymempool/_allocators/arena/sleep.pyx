@@ -24,15 +24,9 @@ from cymempool._allocators.arena.host_pages cimport (
 )
 from cymempool._allocators.arena.page_table cimport Change, Mapping, Range, begin_change, end_change
 from cymempool._allocators.arena.regions cimport region_after
-from cymempool._allocators.arena.relocate cimport (
-    Move,
-    drop_pages,
-    reattach,
-    release_memory,
-    relocate,
-    set_state,
-)
+from cymempool._allocators.arena.relocate cimport Move, drop_pages, reattach, relocate, set_state
 from cymempool._allocators.arena.shrink cimport give_back_idle, shrink_to
+from cymempool._allocators.arena.spans cimport drop_unused_spans
 from cymempool._allocators.arena.state cimport MOVING, Region, wait_for_moves
 from cymempool._allocators.arena.stream_lists cimport reclaim
 from cymempool._allocators.arena.tiers cimport sort_into_tiers
@@ -186,6 +180,17 @@ cdef Status give_back_chosen(State* state, Order* order, int tier, size_t* given
     return status
 
 
+cdef Status drop_chosen_spans(State* state, Order* order) noexcept nogil:
+    """A page that moves is mapped anew in each of its spans, which is dear for a host page."""
+    cdef Region* region = &state.region
+    cdef Status status = OK
+    while region != NULL and status == OK:
+        if is_chosen(order, region):
+            status = drop_unused_spans(region)
+        region = region_after(region)
+    return status
+
+
 cdef Status list_pages(State* state, Order* order, Filter wanted, Moves* moves) noexcept nogil:
     """Mark the pages that are to move as in transit, and list them by address, the overflowed last."""
     lock(&state.lock)
@@ -200,7 +205,7 @@ cdef Status list_pages(State* state, Order* order, Filter wanted, Moves* moves) 
     cdef Page* page
     while entry != NULL and status == OK:
         page, region = (<Mapping*>entry).page, region_around(state, entry)
-        if is_chosen(order, region) and wanted(order, page):
+        if (<Mapping*>entry).span == NULL and is_chosen(order, region) and wanted(order, page):
             page.state = IN_TRANSIT
             moves.each[moves.count].address, moves.each[moves.count].page = entry.key, page
             moves.count += 1
@@ -229,7 +234,7 @@ cdef void dispose(State* state, Moves* moves, bint keep_host) noexcept nogil:
         if other != NULL and other.location == ON_HOST:
             shelve_host_page(&state.pages.host, other, keep_host)
         elif other != NULL:
-            release_memory(other)
+            state.pages.backing.destroy(&state.pages.backing, other)
             free(other)
 
 
@@ -248,6 +253,7 @@ cdef Status sleep_arena(State* state, Order* order) noexcept nogil:
     cdef size_t _ = 0
     cdef Status status = (
         stop_users(state, order)
+        or drop_chosen_spans(state, order)
         or give_back_chosen(state, order, NATIVE, &order.moved)
         or give_back_chosen(state, order, OVERFLOW, &_)
         or give_back_chosen(state, order, ASLEEP, &_)

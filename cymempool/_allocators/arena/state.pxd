@@ -1,10 +1,10 @@
 # An arena's state is plain C, because it can outlive the Python object: pages cannot be unmapped while queued
 # work may touch them, and the last free must not wait for that.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 
-from cymempool._allocators.arena.heap cimport FreeSet, Heap
-from cymempool._allocators.arena.page_table cimport PageTable
+from cymempool._allocators.arena.heap cimport Block, FreeSet, Heap
+from cymempool._allocators.arena.page_table cimport PageTable, Range
 from cymempool._allocators.arena.quick_lists cimport QuickLists
 from cymempool._base.clock cimport nap, now
 from cymempool._base.lock cimport Lock, lock, unlock
@@ -41,6 +41,42 @@ cdef struct Ring:
     StreamList* first  # the next to be reclaimed, or NULL
     size_t count
 
+# Addresses of the heap whose pages are in a span too.
+cdef struct Piece:
+    uintptr_t address
+    size_t size
+    size_t offset  # from the span's start
+    Block* block   # live while the span's block lies on this piece
+
+# Pages from several places in the heap, side by side at fresh addresses: see spans.pyx.
+cdef struct Span:
+    Block block          # The one allocation that it can hold, which always begins at `block.address`.
+    Span* next           # a newer one of the same region
+    Region* region
+    Range* range
+    size_t least         # the smallest request that it serves,
+    size_t size          # and the largest
+    size_t least_needed  # A smaller request gets it only if there is no other place.
+    uintptr_t mapped_to
+    uintptr_t top        # where the heap's pages ended when it was made
+    bint is_live
+    uint64_t last_use    # a reading of `SpanCounts.uses`
+    Timeline* gate       # Retained. No work uses the span once this has passed `epoch`.
+    uint64_t epoch
+    int pins             # While it has any, its mappings below `pinned_to` stay.
+    uintptr_t pinned_to
+    int piece_count
+    int next_to_check    # an index of `pieces`
+    Piece* pieces        # from the highest address to the lowest
+
+cdef struct SpanCounts:
+    size_t spans
+    size_t addresses
+    size_t mappings
+    uint64_t uses
+    double recent        # how many were made lately, as it stood
+    uint64_t recent_at   # after this many allocations
+
 # A heap with its own addresses and free lists. Regions share no page, only the arena's budget and lock.
 cdef struct Region:
     Entry entry               # its key is the tag
@@ -49,6 +85,8 @@ cdef struct Region:
     size_t used               # by live allocations, if it is named
     uint64_t drops            # how often its contents may have been dropped
     StreamList* last_list     # the one used last, or NULL
+    size_t least_span         # the lowest `least_needed`
+    Span* spans               # the oldest
     Table lists
     Ring streams
     Ring graphs               # Reclaiming gets nothing from these lists while their graphs live.
@@ -56,6 +94,7 @@ cdef struct Region:
     uint64_t graphs_seen      # `graphs_gone` when they were last reclaimed
     size_t list_limit         # With this many streams, a new one first has the finished lists cleared away.
     size_t freed              # the bytes put in lists since they were last reclaimed
+    size_t least_grown_for    # the smallest large request that added pages lately, or 0
     size_t address_space[2]   # reserved so far for each zone
     Heap heap
 
@@ -68,6 +107,7 @@ cdef struct State:
     size_t limit
     uint64_t reserved   # includes what is being mapped or unmapped; also read atomically
     uint64_t peak_reserved
+    uint64_t most_live  # the peak that the slow path has seen; also read atomically
     size_t asleep       # the bytes of the pages in that tier
     size_t overflowed   # the same
     int detours
@@ -77,18 +117,31 @@ cdef struct State:
     size_t overflow     # the most that may overflow
     double last_overflow
     size_t headroom
+    size_t safe_ceiling  # of the reserved bytes: the device has room for it
+    double room_lasts_until
     size_t slab_bits    # those of every slab's address so far, which show how the upstream aligns
     int in_transit      # blocks that are being mapped or given back outside the lock
     int spare_count
     StreamList* spare_lists[SPARE_LISTS]  # empty ones, as clearing a new list takes as long as a driver call
     size_t unchecked    # slow calls since the heap was last checked, where assertions are on
     bint has_regions
+    bint makes_spans
+    SpanCounts span_counts
     Table named         # regions
     Region region       # for what is in none, and the head of the list of all
 
 
+cdef inline bint is_span(Block* block) noexcept nogil:
+    """Under the lock: whether a live block is the first field of a `Span`."""
+    return block.before == block
+
+
 cdef inline bint has_slabs(State* state) noexcept nogil:
     return state.pages.backing.upstream != NULL
+
+
+cdef inline bint is_ordinary_host_memory(State* state) noexcept nogil:
+    return not state.pages.backing.from_driver and not has_slabs(state)
 
 
 cdef inline bint wait_for_moves(State* state) noexcept nogil:

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint64_t
 
-from cymempool._allocators.arena.fit cimport take_block
+from cymempool._allocators.arena.fit cimport choose, cut_from
 from cymempool._allocators.arena.heap cimport (
     BINS,
     LARGE,
@@ -15,7 +15,8 @@ from cymempool._allocators.arena.heap cimport (
     zone_of,
 )
 from cymempool._allocators.arena.quick_lists cimport MOST_QUICK, flush_quick, pop_quick, push_quick
-from cymempool._allocators.arena.state cimport Region, State, StreamList
+from cymempool._allocators.arena.span_fit cimport span_in_place_of, take_span
+from cymempool._allocators.arena.state cimport Region, Span, State, StreamList, is_ordinary_host_memory
 from cymempool._base.atomic cimport load
 from cymempool._base.compiler cimport ensure, likely, unlikely
 from cymempool._base.table cimport table_find
@@ -36,6 +37,7 @@ cdef void reclaim_for(
 
 cdef StreamList* add_list(Region* region, Timeline* timeline, int tier) noexcept nogil
 cdef bint has_other_lists(Region* region, Timeline* asking) noexcept nogil
+cdef StreamList* list_if_alone(Region* region, Timeline* timeline) noexcept nogil
 cdef Pending pending_in(Region* region) noexcept nogil
 
 
@@ -93,7 +95,16 @@ cdef inline Block* take_at_hand(
             all_blocks(region, freed)
     if should_reclaim_first(region, own, size):
         return NULL
-    return take_block(&region.heap, own, zone_of(size), size, alignment)
+    block = choose(&region.heap, own, zone_of(size), size, alignment)
+    if block == NULL:
+        return NULL
+    cdef Span* span = NULL
+    if unlikely(size >= region.least_span):
+        span = span_in_place_of(region, own, block, size, alignment)
+    if likely(span == NULL):
+        return cut_from(&region.heap, block, size, alignment)
+    # On the host the pieces must then be vacated, outside the lock.
+    return &span.block if not is_ordinary_host_memory(region.state) and take_span(span, size) else NULL
 
 
 cdef inline bint put_in_list(Region* region, Block* block, Timeline* timeline) noexcept nogil:

@@ -96,6 +96,11 @@ cdef bint has_other_lists(Region* region, Timeline* asking) noexcept nogil:
     return region.streams.count > has_own or are_graphs_due(region)
 
 
+cdef StreamList* list_if_alone(Region* region, Timeline* timeline) noexcept nogil:
+    """A stream's list, if it has one and no other stream has."""
+    return find_list(region, timeline) if region.streams.count == 1 and not timeline.flags & MANUAL else NULL
+
+
 cdef bint reclaim(State* state, int thrift, bint everything) noexcept nogil:
     """Make idle what has finished. Takes the lock, and never waits. False if it left some lists out."""
     cdef Visit visit = Visit(new_poll(thrift), NULL, False)

@@ -1,6 +1,7 @@
-# Keeping the free bytes of pages that are off the device apart from the rest. All of it is under the lock.
+# Keeping the free bytes of pages that are off the device apart from the rest, and noting when pages were last
+# used. All of it is under the lock.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 
 from cymempool._allocators.arena.backing cimport Page
 from cymempool._allocators.arena.heap cimport ASLEEP, NATIVE, OVERFLOW, Block
@@ -9,6 +10,8 @@ from cymempool._base.atomic cimport store
 from cymempool._streams.timeline cimport Timeline
 
 
+cdef bint put_back(Region* region, Block* block, Timeline* timeline) noexcept nogil
+cdef void note_use(State* state, uintptr_t address, size_t size) noexcept nogil
 cdef void put_in_tiers(Region* region, Block* block, Timeline* timeline, uint64_t epoch) noexcept nogil
 cdef void sort_into_tiers(Region* region) noexcept nogil
 

@@ -1,6 +1,4 @@
-"""Cutting free blocks where their pages change tier."""
-
-from libc.stdint cimport uintptr_t
+"""Frees that look at the pages under a block: to cut it where they change tier, and to age them."""
 
 from cymempool._allocators.arena.heap cimport (
     TIERS,
@@ -15,9 +13,34 @@ from cymempool._allocators.arena.heap cimport (
 )
 from cymempool._allocators.arena.page_table cimport page_at, page_start
 from cymempool._allocators.arena.state cimport StreamList
-from cymempool._allocators.arena.stream_lists cimport add_list, all_blocks, find_list_in
+from cymempool._allocators.arena.stream_lists cimport add_list, all_blocks, find_list_in, put_in_list
+from cymempool._base.clock cimport now
 from cymempool._base.table cimport table_after
-from cymempool._streams.timeline cimport immediate
+from cymempool._streams.timeline cimport current_epoch, immediate
+
+
+cdef bint put_back(Region* region, Block* block, Timeline* timeline) noexcept nogil:
+    """Free a live block wherever its pages are. False if malloc fails."""
+    cdef State* state = region.state
+    if state.releases_idle:
+        note_use(state, block.address, block.size)
+    if not state.asleep and not state.overflowed:
+        return put_in_list(region, block, timeline)
+    put_in_tiers(region, block, timeline, current_epoch())
+    return True
+
+
+cdef void note_use(State* state, uintptr_t address, size_t size) noexcept nogil:
+    """For `release_after`: a block has just been freed."""
+    cdef uintptr_t end = address + size
+    cdef double time = now()
+    cdef uint64_t epoch = current_epoch()
+    cdef Page* page
+    address = page_start(&state.pages, address)
+    while address < end:
+        page = page_at(&state.pages, address)
+        page.used_at, page.used_in = time, epoch
+        address += page.size
 
 
 cdef void put_in_tiers(Region* region, Block* block, Timeline* timeline, uint64_t epoch) noexcept nogil:

@@ -144,7 +144,7 @@ def test_alignment_that_the_upstream_gives_anyway_adds_nothing_to_a_slab():
 
 def test_a_slab_that_is_less_aligned_than_expected_is_followed_by_a_larger_one():
     upstream = cm.Arena(cm.HOST)
-    _shift = upstream.allocate(MiB + 256)
+    _shift = upstream.allocate(2 * MiB + 256)
     arena = cm.Arena(upstream=upstream)
 
     buffer = arena.allocate(8 * MiB, alignment=512)

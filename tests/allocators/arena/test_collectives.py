@@ -9,7 +9,9 @@ import cymempool as cm
 from cymempool._allocators.arena.collectives import note_rank_count
 from tests.support import driver
 from tests.support.memory import MiB, eventually, needs_pinned_pages
+from tests.support.pages import page_at
 from tests.support.processes import run_python
+from tests.support.spans import churn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:device 0 is full")]
 
@@ -46,12 +48,34 @@ def test_idle_pages_do_not_move_to_a_request_until_a_trim(has_peers, region):
     with cm.region(region) if region else cm.using_pool(arena):
         if has_peers:
             with pytest.raises(cm.OutOfMemoryError):
-                arena.allocate(6 * MiB)
+                arena.allocate(6 * MiB, alignment=4 * MiB)  # which no span serves
             assert are_mapped(holes)
             arena.trim_to(0)
-        arena.allocate(6 * MiB).close()
+        arena.allocate(6 * MiB, alignment=4 * MiB).close()
 
     assert not are_mapped(holes)
+
+
+def test_a_span_serves_a_request_with_no_page_unmapped(has_peers):
+    arena, _live, holes = with_holes()
+
+    arena.allocate(6 * MiB).close()
+
+    assert are_mapped(holes)
+
+
+def test_no_span_is_dropped_for_being_one_too_many(has_peers):
+    arena = cm.Arena(0)
+    with cm.region("another"):
+        blocks = [arena.allocate(2 * MiB) for _ in range(4)]
+        del blocks[::2]
+        oldest = arena.allocate(4 * MiB).ptr
+        blocks += [arena.allocate(2 * MiB) for _ in range(2)]  # These keep its pages.
+    arena.limit, arena.wait_timeout, page = 128 * MiB, 0, page_at(arena, oldest)
+
+    churn(arena, cm.Stream.default(0), 2000)
+
+    assert (page_at(arena, oldest) == page) == has_peers
 
 
 def test_a_lowered_limit_unmaps_nothing(has_peers):

@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import cymempool as cm
 from tests.support.memory import GiB, KiB, MiB, reserved_after_trim
+from tests.support.pages import pages_under
 
 PAGE = 2 * MiB  # under a limit this small
 LIMIT = 64 * MiB
@@ -28,7 +29,7 @@ class Heap(RuleBasedStateMachine):
 
     def pinned(self):
         """The bytes in pages that hold a live byte."""
-        pages = (range(ptr // PAGE, (ptr + size - 1) // PAGE + 1) for ptr, (size, _) in self.live.items())
+        pages = (pages_under(self.arena, ptr, size) for ptr, (size, _) in self.live.items())
         return len(set(itertools.chain(*pages))) * PAGE
 
     def note(self, ptr, size):

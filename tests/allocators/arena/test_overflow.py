@@ -79,7 +79,7 @@ def test_it_comes_after_every_other_step_which_are_not_repeated():
 @pytest.mark.simulated
 def test_steps_that_overflow_settle_and_make_no_more_pages(arena):
     def step():
-        buffers = [arena.allocate(size * MiB) for size in (5, 7, 3, 6, 1)]
+        buffers = [arena.allocate(size * MiB) for size in (5, 6, 3, 6, 2)]
         del buffers[3]
         buffers.append(arena.allocate(4 * MiB))
         return sum(map(on_host, buffers))
