@@ -33,7 +33,7 @@ DIRECTIVES = {
     "freethreading_compatible": True,
 }
 # The last flag wins, and setuptools puts CFLAGS first: repeat it after ours.
-COMPILE_FLAGS = ["-O2", "-g0", "-fvisibility=hidden", *shlex.split(os.environ.get("CFLAGS", ""))]
+COMPILE_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", *shlex.split(os.environ.get("CFLAGS", ""))]
 
 
 class BuildExtensions(build_ext):

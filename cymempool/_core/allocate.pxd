@@ -79,7 +79,7 @@ cdef inline Status alloc(
             is_served = alloc_cached(backend, size, alignment, timeline, owner, allocation)
             unlock(mutex)
             if likely(is_served):
-                note_allocated(backend, allocation, owner)
+                note_allocated(backend, allocation, size, owner)
                 return OK
     request = new_request(size, alignment, timeline, owner, rights)
     return alloc_slow(backend, &request, allocation)

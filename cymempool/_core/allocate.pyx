@@ -52,7 +52,7 @@ cdef Status alloc_slow(Backend backend, Request* request, Allocation* allocation
         drop_references(allocation)
         return status
     allocation.ptr, allocation.cookie, allocation.size = block.ptr, block.cookie, request.size
-    note_allocated(backend, allocation, request.owner)
+    note_allocated(backend, allocation, request.size, request.owner)
     return OK
 
 

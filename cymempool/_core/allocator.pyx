@@ -266,5 +266,5 @@ cdef int adopt_unknown(Allocator allocator, uintptr_t address, size_t size, Buff
     lock(allocator._lock)
     count_allocation(&allocator._counters, size)
     unlock(allocator._lock)
-    note_allocated(allocator, allocation, OWNER_DIRECT)
+    note_allocated(allocator, allocation, size, OWNER_DIRECT)
     return 0

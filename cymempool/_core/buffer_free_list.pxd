@@ -5,8 +5,9 @@
 # promises. CFLAGS=-DCYMEMPOOL_NO_BUFFER_FREE_LIST turns it off.
 
 from cpython.object cimport PyObject
+from libc.stdint cimport uintptr_t
 
-from cymempool._base.compiler cimport likely
+from cymempool._base.compiler cimport unlikely
 from cymempool._core.allocate cimport alloc_or_raise
 from cymempool._core.backend cimport Backend
 from cymempool._core.buffer cimport Buffer, new_buffer
@@ -34,16 +35,31 @@ cdef struct BufferList:
 cdef BufferList dead_buffers
 
 
-cdef inline Buffer allocate_buffer(Backend backend, size, Stream stream, alignment, int owner):
-    cdef Buffer buffer
-    cdef PyObject* dead = dead_buffers.first
-    if likely(dead != NULL and backend._is_acyclic):
-        dead_buffers.first = <PyObject*>(<Buffer>dead)._allocation.cookie
-        dead_buffers.count -= 1
-        buffer = <Buffer>dead
-        buffer._allocator = backend
-        buffer._stream = stream
-    else:
-        buffer = new_buffer(backend, stream)
+cdef inline void keep_dead(PyObject* dead) noexcept:
+    (<Buffer>dead)._allocation.cookie = <uintptr_t>dead_buffers.first
+    dead_buffers.first = dead
+    dead_buffers.count += 1
+
+
+cdef inline Buffer allocate_new_buffer(Backend backend, size, Stream stream, alignment, int owner):
+    cdef Buffer buffer = new_buffer(backend, stream)
     alloc_or_raise(backend, size, stream, alignment, owner, &buffer._allocation)
     return buffer
+
+
+cdef inline Buffer allocate_buffer(Backend backend, size, Stream stream, alignment, int owner):
+    """A dead buffer gets its one reference last: counting up and then down stalls the processor."""
+    cdef PyObject* dead = dead_buffers.first
+    if unlikely(dead == NULL or not backend._is_acyclic):
+        return allocate_new_buffer(backend, size, stream, alignment, owner)
+    dead_buffers.first = <PyObject*>(<Buffer>dead)._allocation.cookie
+    dead_buffers.count -= 1
+    cdef bint has_failed = True
+    try:
+        has_failed = alloc_or_raise(backend, size, stream, alignment, owner, &(<Buffer>dead)._allocation)
+    finally:  # Unlike `except`, this costs nothing when there is no error.
+        if has_failed:
+            keep_dead(dead)
+    (<Buffer>dead)._allocator = backend
+    (<Buffer>dead)._stream = stream
+    return <Buffer>dead

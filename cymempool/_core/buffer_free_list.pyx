@@ -1,7 +1,6 @@
 """Putting a dead buffer on the free list."""
 
 from cpython.object cimport PyTypeObject, destructor
-from libc.stdint cimport uintptr_t
 
 from cymempool._base.compiler cimport unlikely
 from cymempool._core.backend cimport Allocation
@@ -40,9 +39,7 @@ cdef void dispose(PyObject* dead) noexcept:
     allocation.ptr = 0
     (<Buffer>dead)._allocator = None
     (<Buffer>dead)._stream = None
-    allocation.cookie = <uintptr_t>dead_buffers.first
-    dead_buffers.first = dead
-    dead_buffers.count += 1
+    keep_dead(dead)
 
 
 cdef destructor cython_dispose = (<PyTypeObject*>Buffer).tp_dealloc

@@ -77,12 +77,15 @@ cdef inline void note_moved(Backend backend) noexcept nogil:
         callback(MOVED, backend, 0, 0, 0, OWNER_DIRECT)
 
 
-cdef inline void note_allocated(Backend backend, Allocation* allocation, int owner) noexcept nogil:
+cdef inline void note_allocated(
+    Backend backend, Allocation* allocation, size_t size, int owner
+) noexcept nogil:
+    """The size and owner are not read from the record: bit fields that were just written stall a read."""
     cdef Holding* holding
     if owner >= FIRST_LIBRARY:
         holding = holding_of(backend._device, owner)
-        raise_to(&holding.peak_used, fetch_add(&holding.used, allocation.size) + allocation.size)
-    observe(ALLOCATED, backend, allocation.ptr, allocation.size, allocation.timeline, owner)
+        raise_to(&holding.peak_used, fetch_add(&holding.used, size) + size)
+    observe(ALLOCATED, backend, allocation.ptr, size, allocation.timeline, owner)
 
 
 cdef inline void note_freeing(Backend backend, Allocation* allocation) noexcept nogil:

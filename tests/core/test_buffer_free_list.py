@@ -105,3 +105,36 @@ def test_bad_arguments_are_refused_with_memory_at_hand(arena, arguments, error):
         arena.allocate(*arguments)
 
     assert arena.stats().used == 0
+
+
+@pytest.mark.parametrize(("size", "error"), [(-5, ValueError), (128 * MiB, cm.OutOfMemoryError)])
+def test_a_failed_allocation_gives_its_dead_buffer_back_blank(arena, size, error):
+    arena.limit, stream = 64 * MiB, cm.Stream(cm.HOST)
+    held = [arena.allocate(100) for _ in range(5000)]  # the whole list, so that a lost one must be made again
+    gc.collect()
+    references, blocks = (sys.getrefcount(arena), sys.getrefcount(stream)), sys.getallocatedblocks()
+    for _ in range(500):
+        assert arena.allocate(100).size == 100
+        with pytest.raises(error):
+            arena.allocate(size, stream)
+    gc.collect()
+
+    assert sys.getallocatedblocks() - blocks < 250
+    assert (sys.getrefcount(arena), sys.getrefcount(stream)) == references
+    assert arena.stats().live_count == len(held)
+
+
+def test_a_finalizer_that_runs_in_an_allocation_gets_other_dead_buffers(arena):
+    class Garbage:
+        def __del__(self):
+            made.extend(arena.allocate(100) for _ in range(8))
+
+    arena.limit, made, garbage = 64 * MiB, [], Garbage()
+    garbage.cycle = garbage, arena.allocate(40 * MiB)
+    gc.collect()  # Now it is old, so only the collection for lack of memory finds it.
+    del garbage
+    buffer = arena.allocate(30 * MiB)
+
+    assert [each.size for each in (buffer, *made)] == [30 * MiB] + 8 * [100]
+    del buffer, made[:]
+    assert arena.stats().used == 0
