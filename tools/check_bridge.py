@@ -14,11 +14,15 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import types
 import zipfile
 from pathlib import Path
 
-# Run as a file, since importing it would need the package to be built.
-BUILD = runpy.run_path(str(Path(__file__).parents[1] / "cymempool/integrations/_torch/build.py"))
+# The package's __init__.py needs it to be built, and these two modules do not.
+sys.modules["cymempool"] = types.ModuleType("cymempool")
+sys.modules["cymempool"].__path__ = [str(Path(__file__).parents[1] / "cymempool")]
+BRIDGE = importlib.import_module("cymempool.integrations._bridge.build")
+TORCH = importlib.import_module("cymempool.integrations._torch.build")
 LIBRARIES = ("torch/lib/libtorch_cuda.so", "torch/lib/libc10_cuda.so", "torch/lib/libc10.so")
 
 
@@ -40,10 +44,10 @@ def links(torch: Path) -> bool:
         sys.exit(f"pip chose PyTorch {facts['__version__']}, which was built without CUDA")
     # The mangled name of c10::Error's constructor says which std::string this build has.
     cxx11_abi = b"14SourceLocationENSt7__cxx11" in (torch / "lib/libc10.so").read_bytes()
-    target = BUILD["Target"](torch, facts["__version__"], facts["git_version"], facts["cuda"], cxx11_abi)
+    target = TORCH.Target(torch, facts["__version__"], facts["git_version"], facts["cuda"], cxx11_abi)
     files = importlib.metadata.files("nvidia-cuda-runtime") or ()
     (runtime,) = (Path(file.locate()) for file in files if re.fullmatch(r"libcudart\.so\.\d+", file.name))
-    command = [*BUILD["_compiler"](), *BUILD["_flags"](target), f"-isystem{runtime.parents[1] / 'include'}"]
+    command = [*BRIDGE.command(TORCH.recipe_for(target)), f"-isystem{runtime.parents[1] / 'include'}"]
     command += ["-Wall", "-Werror", "-Wl,--no-undefined", runtime, "-o", torch / "bridge.so"]
     succeeded = subprocess.run(command).returncode == 0
     print(f"PyTorch {target.version}: {'the bridge links' if succeeded else 'FAILED'}", flush=True)
@@ -51,7 +55,7 @@ def links(torch: Path) -> bool:
 
 
 def main() -> int:
-    supported = ["{}.{}.0".format(*BUILD["OLDEST"]), "{}.{}.*".format(*BUILD["NEWEST"])]
+    supported = ["{}.{}.0".format(*TORCH.OLDEST), "{}.{}.*".format(*TORCH.NEWEST)]
     parser = argparse.ArgumentParser(description="Compile and link the bridge against releases of PyTorch.")
     parser.add_argument("versions", nargs="*", default=supported)
     results = []

@@ -2,6 +2,8 @@
 
 cdef extern from * nogil:
     """
+    #include <pthread.h>
+    #include <unistd.h>
     #if PY_VERSION_HEX < 0x030D0000
     #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
     #endif
@@ -12,8 +14,18 @@ cdef extern from * nogil:
     }
     #define cym_is_python_thread() (Py_IsInitialized() && PyGILState_GetThisThreadState() != NULL)
     static inline void *cym_drop_gil(void) { return cym_holds_gil() ? PyEval_SaveThread() : NULL; }
+    static void cym_hang(void *unused) {
+        for (;;) pause();
+    }
+    /* During exit Python ends a thread that asks for the GIL with pthread_exit(), which aborts the process if
+     * it unwinds a C++ destructor. So the thread hangs instead, as Python 3.14 has it do. */
+    __attribute__((noinline, unused)) static void cym_restore_or_hang(PyThreadState *state) {
+        pthread_cleanup_push(cym_hang, NULL);
+        PyEval_RestoreThread(state);
+        pthread_cleanup_pop(0);
+    }
     static inline void cym_retake_gil(void *dropped) {
-        if (dropped) PyEval_RestoreThread((PyThreadState *)dropped);
+        if (dropped) cym_restore_or_hang((PyThreadState *)dropped);
     }
     """
     bint holds_gil "cym_holds_gil"()

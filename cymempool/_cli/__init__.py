@@ -19,6 +19,7 @@ _COMMANDS = {
     "run": "run a Python program with all its GPU libraries on one pool",
     "report": "say why a job ran out of memory and who held it, from a trace or a running process",
     "top": "show the memory of each of your processes that uses cymempool",
+    "prepare": "compile the bridges to PyTorch and RMM now, as for an image that will have no compiler",
 }
 
 

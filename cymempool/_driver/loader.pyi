@@ -1,2 +1,6 @@
+from collections.abc import Callable
+
+before_exit: list[Callable[[], None]]
+
 def format_version(version: int) -> str: ...
 def driver_version() -> int: ...

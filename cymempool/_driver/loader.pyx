@@ -20,6 +20,8 @@ cdef extern from "<pthread.h>" nogil:
 cdef enum:
     OLDEST_DRIVER = 12000
 
+before_exit = []  # Each is called after the last `atexit` handler, while the driver can still be used.
+
 cdef object starting = _thread.RLock()
 cdef int version = 0
 cdef int devices = 0
@@ -110,7 +112,11 @@ cdef class ExitGuard:
 
     def __dealloc__(self):
         if self.called and cuda.driver_status() == OK:
-            cuda.set_driver_status(EXITING)
+            try:
+                for step in before_exit:
+                    step()
+            finally:
+                cuda.set_driver_status(EXITING)
 
 
 cdef void refuse_in_child() noexcept nogil:

@@ -19,6 +19,7 @@ from cymempool._streams.lookup cimport device_timeline, legacy_timeline, timelin
 from cymempool._streams.progress cimport Wait, has_passed, new_wait, wait_until_passed
 from cymempool._streams.stream cimport Stream, no_stream, stream_of_timeline
 from cymempool._streams.timeline cimport Timeline, current_epoch, passed_epoch, release
+from cymempool.integrations._daemons cimport note_thread, stop_if_exiting
 
 from cymempool._base.errors import device_mismatch
 from cymempool._core.usage import OWNERS as _OWNERS
@@ -150,6 +151,7 @@ cdef class PointerMap:
 
     def allocate(self, size, stream):
         """Return the address of a block that is usable in the order of `stream`."""
+        note_thread()
         cdef Allocator pool = pool_of(self._device)
         cdef Buffer buffer = allocate_buffer(pool, size, self.borrow(stream), 256, self._owner)
         ptr = buffer._allocation.ptr
@@ -159,6 +161,7 @@ cdef class PointerMap:
 
     def deallocate(self, ptr, size, stream):
         """Free a block in the order of `stream`. Our own record has its pool and its size."""
+        stop_if_exiting()
         if not ptr or driver_status():
             return
         cdef Stream target = self.borrow(stream)

@@ -53,10 +53,13 @@ def install(
     """Put PyTorch, CuPy, Numba, cuda.core and RMM on one pool for each device, and return their names.
 
     That is those that are installed, or those in `libraries`; one that has not been imported is taken over
-    when it is. A device with no registered pool gets one named `allocator`, with `limit`, at its first
-    use, by a library or by our own contexts and tensors. Two more names work here: "cuda-slabs", the
-    default in a job of several ranks, and "cuda-default-pool", which JAX shares too. What is left out
-    stays as an earlier call set it. `overflow` and `release_after` are those of `Arena`.
+    when it is. A device with no registered pool gets one at its first use, by a library or by our own
+    contexts and tensors. `limit`, `overflow` and `release_after` are those of `Arena`. What is left out
+    stays as an earlier call set it.
+
+    `allocator` names the kind of pool, and is "cuda-arena" if it is left out. Besides the names of
+    `create_allocator`, it takes "cuda-slabs", the default in a job of several ranks, and
+    "cuda-default-pool", which JAX shares too.
 
     A library that is too old keeps its own allocator, with one warning. If it is in `libraries`, that is
     an `UnsupportedError`.

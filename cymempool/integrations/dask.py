@@ -22,6 +22,7 @@ class PoolPlugin(WorkerPlugin):
     """
 
     name = "cymempool"
+    """What Dask knows the plug-in by, so that a later one replaces it."""
 
     def __init__(
         self,

@@ -2,10 +2,14 @@
 
 import ctypes
 import functools
+import warnings
 from collections.abc import Callable
 
 from cymempool._allocators.rmm_streams import RmmStreams
 from cymempool.integrations._blocks import PointerMap
+from cymempool.integrations._bridge.build import BuildError, release_of
+from cymempool.integrations._rmm.build import OLDEST
+from cymempool.integrations._rmm.resource import native_resources
 from cymempool.integrations._versions import require_supported
 
 __all__ = ["install"]
@@ -14,7 +18,11 @@ _MAX_DEVICES = 64  # As in _driver/device.pxd. Counting those that exist would s
 
 
 def install() -> None:
-    """Make cymempool RMM's memory resource on every device. Buffers that exist stay valid."""
+    """Make cymempool RMM's memory resource on every device. Buffers that exist stay valid.
+
+    From RMM 26.06 on, the first call compiles a small C++ bridge. If it cannot, it warns and uses RMM's
+    slower callbacks, which older releases always get.
+    """
     _prepare()()
 
 
@@ -33,12 +41,29 @@ def _prepare() -> Callable[[], None]:
 
 @functools.cache
 def _resources() -> list[object]:
-    """They are never dropped: RMM's C++ buffers point at the callbacks without holding them."""
+    """They are never dropped: RMM's C++ buffers can point at them without holding them."""
     import rmm
 
-    resources = [rmm.mr.CallbackMemoryResource(*_callbacks(device)) for device in range(_MAX_DEVICES)]
+    resources = _native_resources() if release_of(rmm.__version__) >= OLDEST else None
+    if resources is None:
+        resources = [rmm.mr.CallbackMemoryResource(*_callbacks(device)) for device in range(_MAX_DEVICES)]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resources))  # not even while the interpreter exits
     return resources
+
+
+def _native_resources() -> list[object] | None:
+    import rmm
+
+    try:
+        return native_resources(rmm, _MAX_DEVICES)
+    except BuildError as error:
+        warnings.warn(
+            f"cymempool cannot build its bridge to RMM ({error}), so it uses RMM's callback resource. That "
+            f"is slower, and takes the GIL for each allocation and free. {error.advice}.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+        return None
 
 
 def _callbacks(device: int) -> tuple[Callable[[int, object], int], Callable[[int, int, object], None]]:

@@ -8,16 +8,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from cymempool._base.constants import HOST
 from cymempool._base.errors import Error, UnsupportedError
 from cymempool._core.out_of_memory import caches
 from cymempool._trace.stacks import read_nodes_with
+from cymempool.integrations._bridge.build import BuildError, load, release_of
 from cymempool.integrations._launcher import note_process_group
 from cymempool.integrations._torch import allocation, hooks, ipc, plain, settings
-from cymempool.integrations._torch.build import BuildError, Target, load_bridge
+from cymempool.integrations._torch.build import recipe_for, target_of
 from cymempool.integrations._torch.streams import add_external_stream
 
 __all__ = ["install"]
@@ -52,17 +52,11 @@ def _prepare() -> Callable[[], None]:
         return lambda: None
     _check_order(torch)
     settings.read_environment()
-    target = Target(
-        Path(torch.__path__[0]),
-        str(torch.__version__),
-        torch.version.git_version,
-        torch.version.cuda,
-        torch.compiled_with_cxx11_abi(),
-    )
+    target = target_of(torch)
     try:
-        switch = _with_bridge(torch, load_bridge(target))
+        switch = _with_bridge(torch, load(recipe_for(target)))
     except BuildError as error:
-        switch = _with_plain_hooks(torch, error, target.release)
+        switch = _with_plain_hooks(torch, error, release_of(target.version))
 
     def commit() -> None:
         global _installed

@@ -16,6 +16,7 @@ from cymempool._core.out_of_memory import caches
 from cymempool.integrations._blocks import PointerMap
 from cymempool.integrations._cupy_hooks import Hooks
 from cymempool.integrations.cupy import _watch_streams
+from tests.integrations import rmm_hooks
 from tests.support import driver, internals
 
 
@@ -177,6 +178,11 @@ class RmmHooks(Library):
         return self.Array(self.blocks[driver.get("cuCtxGetDevice")], size, stream or OwnedStream(0))
 
 
+class RmmBridgeHooks(RmmHooks):
+    def __init__(self):
+        self.blocks = [rmm_hooks.Resource(device) for device in range(cm.device_count())]
+
+
 class Rmm(Library):
     name = "rmm"
 
@@ -279,6 +285,7 @@ CUPY = [_param(CuPyHooks, pytest.mark.simulated), _param(CuPy, pytest.mark.real)
 WITH_STREAMS = [
     *CUPY,
     _param(RmmHooks, pytest.mark.simulated),
+    _param(RmmBridgeHooks, pytest.mark.simulated),
     _param(Rmm, pytest.mark.real),
     _param(CudaCore, pytest.mark.gpu),
 ]

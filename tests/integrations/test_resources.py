@@ -114,27 +114,6 @@ def test_rmms_buffers_grow_and_keep_their_data_and_its_adaptors_stack_on_top(lib
 
 @pytest.mark.gpu
 @needs_rmm
-def test_rmms_resource_frees_on_the_stream_that_is_named():
-    """RMM's resources need no CUDA runtime, unlike its buffers, so this runs on the simulated driver too."""
-    run_python("""
-        import rmm
-        from cymempool._allocators.rmm_streams import RmmStreams
-        assert cm.install(libraries=["rmm"]) == ("rmm",)
-        driver.call("cuCtxSetCurrent", driver.primary_context())
-        resource, streams = rmm.mr.get_per_device_resource(0), [cm.Stream(0), cm.Stream(0)]
-        busy, other = map(RmmStreams().to_rmm, streams)
-        address = resource.allocate(1 << 20, other)
-
-        with driver.Gate(streams[0]):
-            resource.deallocate(address, 1 << 20, busy)
-            assert resource.allocate(1 << 20, other) != address
-            assert resource.allocate(1 << 20, busy) == address
-        assert cm.get_device_pool(0).stats().used == 2 << 20
-    """)
-
-
-@pytest.mark.gpu
-@needs_rmm
 def test_an_adapted_rmm_resource_is_given_our_streams():
     run_python("""
         import rmm

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import cymempool as cm
-from cymempool.integrations._torch.build import BuildError, Target, load_bridge
+from cymempool.integrations._bridge.build import BuildError, load
+from cymempool.integrations._torch.build import Target, recipe_for
 from cymempool.integrations.torch import install
 from tests.support.processes import finish, run_python, start_python
 
@@ -21,9 +22,14 @@ subprocess.run(["cc", "-shared", "-xc", "-", "-o", sys.argv[-1]], input=source, 
 """
 RANK = """
 from pathlib import Path
-from cymempool.integrations._torch.build import Target, load_bridge
-print(load_bridge(Target(Path("torch"), "2.11", "abc", "13.0", True)).answer())
+from cymempool.integrations._bridge.build import load
+from cymempool.integrations._torch.build import Target, recipe_for
+print(load(recipe_for(Target(Path("torch"), "2.11", "abc", "13.0", True))).answer())
 """
+
+
+def load_bridge(target):
+    return load(recipe_for(target))
 
 
 @pytest.fixture
@@ -208,6 +214,10 @@ def test_a_failure_with_no_cache_names_no_log(target, monkeypatch):
 def test_a_missing_compiler_is_named(target, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(BuildError, match="CXX names no-such-compiler"):
+        load_bridge(target)
+
+    monkeypatch.setenv("CXX", "/home/o'neil/bin/g++")
+    with pytest.raises(BuildError, match="CXX is not a valid command line: No closing quotation"):
         load_bridge(target)
 
     monkeypatch.delenv("CXX")

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import random
 import weakref
 from types import SimpleNamespace
 
@@ -427,6 +428,27 @@ def test_a_free_that_waits_for_another_stream_is_active_and_listed(pool):
     table.empty_cache()
 
     assert (stats().active.current.bytes, hooks.listed(table.list_blocks)) == (0, [])
+
+
+def test_the_listed_pages_hold_every_tensor_and_count_each_byte_once():
+    """PyTorch's viewer fails on a tensor that is in no segment, and many of these lie in spans."""
+    pool, draw, live, in_spans = cm.Arena(0), random.Random(0), {}, 0
+    cm.set_device_pool(0, pool)
+    home = allocate(100 * MiB)  # Its pages are large, so spans begin and end inside them.
+    free(home)
+    for _ in range(300):
+        if (slot := draw.randrange(10)) in live:
+            free(live.pop(slot))
+        live[slot] = allocate(draw.randint(2 * MiB, 48 * MiB))
+        in_spans += not home <= live[slot] < home + 1024 * MiB
+
+        pages = hooks.listed(table.list_pages)
+        assert sum(size for _, size, _ in pages) == pool.stats().reserved
+        for ptr, size, _ in hooks.listed(table.list_blocks):
+            assert sum(max(min(at + length, ptr + size) - max(at, ptr), 0) for at, length, _ in pages) == size
+    for ptr in live.values():
+        free(ptr)
+    assert in_spans > 20
 
 
 def test_settings_that_have_lost_their_meaning_warn_once(monkeypatch):

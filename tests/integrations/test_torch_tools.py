@@ -83,6 +83,21 @@ def test_a_pending_free_is_active_until_its_stream_has_finished(torch, pool):
 
 
 @in_worker
+def test_a_span_unmaps_no_live_neighbour_in_the_history(torch, pool):
+    with history(torch):
+        empty(torch, 160 * MiB)  # Its pages are of 32 MiB.
+        tensors = [empty(torch, size * MiB) for size in (16, 60, 8, 60, 16)]
+        del tensors[1::2]
+        _in_span = empty(torch, 116 * MiB)
+        trace = torch.cuda.memory._snapshot()["device_traces"][0]
+
+    unmapped = [(each["addr"], each["size"]) for each in trace if each["action"] == "segment_unmap"]
+    assert sum(size for _, size in unmapped) == 96 * MiB  # 48 of each hole; the rest is a new page
+    for tensor in tensors:
+        assert not any(-tensor.nbytes < tensor.data_ptr() - start < size for start, size in unmapped)
+
+
+@in_worker
 def test_the_history_keeps_its_last_entries(torch, pool):
     with history(torch, max_entries=5):
         kept = [empty(torch, 512 * count) for count in range(1, 20)]

@@ -69,6 +69,8 @@ class Table(ctypes.Structure):
         ("list_blocks", _List),
         ("list_pages", _List),
         ("bar_overflow", CFUNCTYPE(None, c_int)),
+        ("drop_gil", CFUNCTYPE(c_void_p)),
+        ("retake_gil", CFUNCTYPE(None, c_void_p)),
     ]
 
 

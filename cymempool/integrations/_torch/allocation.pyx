@@ -16,6 +16,14 @@ from cymempool._driver.cuda cimport driver_status
 from cymempool._driver.device cimport MAX_DEVICES
 from cymempool._streams.capture cimport is_in_a_capture
 from cymempool._streams.timeline cimport Timeline, release
+from cymempool.integrations._bridge.failures cimport is_python_running
+from cymempool.integrations._bridge.pool_refs cimport (
+    PoolRef,
+    current_pool,
+    open_pool,
+    pool_refs_ending,
+    release_pool,
+)
 from cymempool.integrations._torch.figures cimport set_cap
 from cymempool.integrations._torch.interface cimport (
     ROUNDING,
@@ -23,15 +31,7 @@ from cymempool.integrations._torch.interface cimport (
     SUCCESS,
     TENSOR,
     explain,
-    is_python_running,
     report,
-)
-from cymempool.integrations._torch.pool_refs cimport (
-    PoolRef,
-    current_pool,
-    open_pool,
-    pool_refs_ending,
-    release_pool,
 )
 from cymempool.integrations._torch.records cimport Record, free_record, keep_record
 from cymempool.integrations._torch.streams cimport find_timeline
@@ -39,8 +39,8 @@ from cymempool.integrations._torch.streams cimport find_timeline
 from cymempool._base.errors import device_mismatch
 from cymempool._base.sizes import format_size
 from cymempool._driver.device import device_capacity
+from cymempool.integrations._bridge.pool_refs import forget_current
 from cymempool.integrations._torch import settings
-from cymempool.integrations._torch.pool_refs import forget_current
 
 
 cdef double fractions[MAX_DEVICES]
@@ -63,7 +63,7 @@ cdef inline int allocate_as(
     if size == 0:
         return SUCCESS
     record.requested = size
-    record.ref = current_pool(stream.device)
+    record.ref = current_pool(OWNER_TORCH, stream.device)
     if record.ref == NULL:
         if not is_python_running():
             return explain(driver_status(), error)
@@ -86,7 +86,7 @@ cdef int find_pool(int device, PoolRef** ref, char* error) noexcept with gil:
     try:
         if not fractions[device] and settings.first_fraction < 1 and device not in settings.caps:
             note_fraction(settings.first_fraction, device)
-        ref[0] = open_pool(device)
+        ref[0] = open_pool(OWNER_TORCH, device, settings.pool_for)
     except BaseException as failure:
         return report(failure, error)
     return SUCCESS
@@ -137,7 +137,7 @@ cdef int set_fraction(double fraction, int device, char* error) noexcept nogil:
     with gil:
         try:
             note_fraction(fraction, device)
-            release_pool(open_pool(device))
+            release_pool(open_pool(OWNER_TORCH, device, settings.pool_for))
         except BaseException as failure:
             return report(failure, error)
     return SUCCESS

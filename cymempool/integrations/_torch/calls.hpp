@@ -94,7 +94,7 @@ class WithoutGil {
   public:
     WithoutGil() : dropped_(hooks->drop_gil()) {}
     WithoutGil(const WithoutGil &) = delete;
-    ~WithoutGil() noexcept(false) { hooks->retake_gil(dropped_); } // at exit, that ends a daemon thread
+    ~WithoutGil() { hooks->retake_gil(dropped_); } // At exit, a daemon thread stays in there.
 
   private:
     void *dropped_;

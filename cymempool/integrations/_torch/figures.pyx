@@ -8,7 +8,7 @@ from cymempool._base.atomic cimport load, store
 from cymempool._base.lock cimport guard_across_fork, lock, unlock
 from cymempool._core.backend cimport Backend
 from cymempool._core.usage cimport OWNER_TORCH, holding_of
-from cymempool.integrations._torch.pool_refs cimport PoolRef, pool_after
+from cymempool.integrations._bridge.pool_refs cimport PoolRef, pool_after
 
 
 guard_across_fork(&figures_lock)
@@ -18,7 +18,7 @@ cdef void update_reserved(int device) noexcept nogil:
     """PyTorch's reserved bytes are those that it holds, and those that no library does."""
     cdef Figures* own = &figures[device]
     cdef size_t idle = 0, held = 0, reserved
-    cdef PoolRef* ref = pool_after(device, NULL)
+    cdef PoolRef* ref = pool_after(OWNER_TORCH, device, NULL)
     while ref != NULL:
         reserved = (<Backend>ref.pool)._reserved()
         lock((<Backend>ref.pool)._lock)
@@ -27,7 +27,7 @@ cdef void update_reserved(int device) noexcept nogil:
         lock(&figures_lock)
         held += ref.held
         unlock(&figures_lock)
-        ref = pool_after(device, ref)
+        ref = pool_after(OWNER_TORCH, device, ref)
     lock(&figures_lock)
     own.stats.idle = idle
     cdef int64_t total = max(<int64_t>(held + idle) + own.outside, own.stats.allocated.current.bytes)

@@ -2,6 +2,7 @@
 // PyTorch's own allocator keeps the history of the private pools.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -185,16 +186,27 @@ class History {
             known = std::move(present);
         }
 
-        // One entry for each run of `pages` that is not in `others`.
+        // One entry for each run of addresses that is in `pages` and not in `others`.
         void record_runs(Entry::Action action, int device, const Pages &pages, const Pages &others,
                          const Context &context) {
             std::vector<cym_torch_block> runs;
+            const auto add = [&](uintptr_t start, uintptr_t end) {
+                if (start >= end)
+                    return;
+                if (runs.empty() || runs.back().address + runs.back().requested != start)
+                    runs.push_back({start, 0, 0, nullptr, device, CYM_TORCH_PAGE});
+                runs.back().requested += end - start;
+            };
             for (const auto &[address, size] : pages) {
-                if (const auto same = others.find(address); same != others.end() && same->second == size)
-                    continue;
-                if (runs.empty() || runs.back().address + runs.back().requested != address)
-                    runs.push_back({address, 0, 0, nullptr, device, CYM_TORCH_PAGE});
-                runs.back().requested += size;
+                uintptr_t reached = address;
+                auto other = others.upper_bound(address);
+                if (other != others.begin())
+                    --other;
+                for (; other != others.end() && other->first < address + size; ++other) {
+                    add(reached, other->first);
+                    reached = std::max<uintptr_t>(reached, other->first + other->second);
+                }
+                add(reached, address + size);
             }
             for (const auto &run : runs)
                 record(action, run, context);

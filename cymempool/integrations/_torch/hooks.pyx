@@ -5,6 +5,7 @@ from libc.stdint cimport uintptr_t
 from cymempool._allocators.arena.overflow cimport bar_overflow
 from cymempool._allocators.arena.page_table cimport Mapping
 from cymempool._allocators.arena.shrink cimport trim_arena
+from cymempool._allocators.arena.span_view cimport Part, next_shown
 from cymempool._allocators.arena.state cimport State
 from cymempool._base.atomic cimport load
 from cymempool._base.gil cimport drop_gil, is_python_thread, retake_gil
@@ -13,12 +14,13 @@ from cymempool._base.status cimport EXITING, FORKED, NOT_STARTED, OK, UNKNOWN_PO
 from cymempool._base.table cimport Entry, table_after
 from cymempool._core.backend cimport MAY_RUN_PYTHON, MAY_WAIT, THOROUGH, Away, Backend
 from cymempool._core.deferred cimport drain
-from cymempool._core.usage cimport FIRST_LIBRARY, OWNER_COUNT, holding_of
+from cymempool._core.usage cimport FIRST_LIBRARY, OWNER_COUNT, OWNER_TORCH, holding_of
 from cymempool._driver.cuda cimport driver_status
 from cymempool._driver.device cimport MAX_DEVICES, free_memory, retain_context
 from cymempool._streams.group cimport torch_streams
 from cymempool._streams.progress cimport Wait, new_wait, wait_until_passed
 from cymempool._streams.timeline cimport Timeline, current_epoch, release
+from cymempool.integrations._bridge.pool_refs cimport PoolRef, current_pool, pool_after, release_pool
 from cymempool.integrations._torch.allocation cimport allocate, allocate_segment, get_fraction, set_fraction
 from cymempool.integrations._torch.figures cimport count_private, read_stats, reset_peaks, reset_totals
 from cymempool.integrations._torch.interface cimport (
@@ -33,7 +35,6 @@ from cymempool.integrations._torch.interface cimport (
     explain,
     report,
 )
-from cymempool.integrations._torch.pool_refs cimport PoolRef, current_pool, pool_after, release_pool
 from cymempool.integrations._torch.records cimport (
     Record,
     find_block,
@@ -57,8 +58,8 @@ from cymempool.integrations._torch.streams cimport (
     set_stream_lister,
 )
 
+from cymempool.integrations._bridge.pool_refs import pools_in_use
 from cymempool.integrations._torch import settings
-from cymempool.integrations._torch.pool_refs import pools_in_use
 
 
 cdef Hooks hooks
@@ -124,10 +125,10 @@ cdef void empty_cache() noexcept nogil:
     cdef PoolRef* ref
     cdef int device
     for device in range(0 if driver_status() else MAX_DEVICES):
-        ref = pool_after(device, NULL)
+        ref = pool_after(OWNER_TORCH, device, NULL)
         while ref != NULL:
             trim(<Backend>ref.pool, rights)
-            ref = pool_after(device, ref)
+            ref = pool_after(OWNER_TORCH, device, ref)
 
 
 cdef void trim(Backend pool, int rights) noexcept nogil:
@@ -144,7 +145,7 @@ cdef size_t largest_block(int device) noexcept nogil:
     cdef size_t free = 0
     if driver_status() or retain_context(device) != OK or free_memory(device, &free) != OK:
         return 0
-    cdef PoolRef* ref = current_pool(device)
+    cdef PoolRef* ref = current_pool(OWNER_TORCH, device)
     if ref == NULL:
         return free
     cdef size_t most = min(free + (<Backend>ref.pool)._reserved(), (<Backend>ref.pool)._limit)
@@ -161,37 +162,42 @@ cdef size_t largest_block(int device) noexcept nogil:
 
 
 cdef void poll_frees(int device) noexcept nogil:
-    cdef PoolRef* ref = NULL if driver_status() else pool_after(device, NULL)
+    cdef PoolRef* ref = NULL if driver_status() else pool_after(OWNER_TORCH, device, NULL)
     if ref != NULL:
         drain(<Backend>ref.pool, 0)
         release_pool(ref)
 
 
 cdef size_t list_pages(int device, TorchBlock* pages, size_t room) noexcept nogil:
-    """The pages and slabs of the device's arenas."""
+    """The pages and slabs of the device's arenas, with each byte at the address where a block has it."""
     cdef size_t count = 0
+    cdef Part part
     cdef State* state
     cdef Entry* entry
-    cdef PoolRef* ref = pool_after(device, NULL)
+    cdef PoolRef* ref = pool_after(OWNER_TORCH, device, NULL)
     while ref != NULL:
         state = <State*>(<Backend>ref.pool)._shrinker
         if state != NULL and state.shrinker.trim == trim_arena:
             lock(&state.lock)
             entry = table_after(&state.pages.mappings, NULL)
             while entry != NULL:
-                if count < room:
-                    pages[count] = TorchBlock(entry.key, (<Mapping*>entry).page.size, 0, NULL, device, PAGE)
-                count += 1
+                part = Part(0, 0)
+                while next_shown(<Mapping*>entry, &part):
+                    if count < room:
+                        pages[count] = TorchBlock(
+                            entry.key + part.start, part.end - part.start, 0, NULL, device, PAGE
+                        )
+                    count += 1
                 entry = table_after(&state.pages.mappings, entry)
             unlock(&state.lock)
-        ref = pool_after(device, ref)
+        ref = pool_after(OWNER_TORCH, device, ref)
     return count
 
 
 cdef int grant_access(int device, int peer, char* error) noexcept nogil:
     with gil:
         try:
-            settings.grant_access(device, peer, pools_in_use(device))
+            settings.grant_access(device, peer, pools_in_use(OWNER_TORCH, device))
         except BaseException as failure:
             return report(failure, error)
     return SUCCESS

@@ -83,6 +83,5 @@ cdef extern from "hooks.h" nogil:
         void (*retake_gil)(void*) noexcept nogil
 
 
-cdef bint is_python_running() noexcept nogil
 cdef int explain(Status status, char* error) noexcept nogil
 cdef int report(failure, char* error) noexcept

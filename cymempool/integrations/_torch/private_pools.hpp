@@ -27,7 +27,7 @@ class PrivatePools {
     // for it holding the GIL. The collector may then free a tensor, so it is recursive.
     struct Section {
         Section() { ++depth_; }
-        ~Section() noexcept(false) { --depth_; }
+        ~Section() { --depth_; }
         WithoutGil without_gil;
         std::lock_guard<std::recursive_mutex> guard{mutex_};
     };

@@ -4,8 +4,8 @@ from cymempool._base.status cimport Status
 from cymempool._base.table cimport Entry
 from cymempool._core.backend cimport Allocation
 from cymempool._streams.timeline cimport Timeline
+from cymempool.integrations._bridge.pool_refs cimport PoolRef
 from cymempool.integrations._torch.interface cimport TorchBlock
-from cymempool.integrations._torch.pool_refs cimport PoolRef
 
 
 cdef struct Record:

@@ -15,6 +15,7 @@ from cymempool._core.record_stream cimport add_use, drop_use, new_use, use_on
 from cymempool._driver.device cimport MAX_DEVICES
 from cymempool._streams.progress cimport has_passed, pending_on
 from cymempool._streams.timeline cimport current_epoch, retain
+from cymempool.integrations._bridge.pool_refs cimport release_pool
 from cymempool.integrations._torch.figures cimport (
     Figures,
     count_in,
@@ -24,7 +25,6 @@ from cymempool.integrations._torch.figures cimport (
     update_reserved,
 )
 from cymempool.integrations._torch.interface cimport PENDING, ROUNDING, SEGMENT, TENSOR, Amount
-from cymempool.integrations._torch.pool_refs cimport release_pool
 
 
 # A tensor that has been dropped while other streams used it. It only counts: the core does the free.

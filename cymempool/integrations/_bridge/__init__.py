@@ -1,0 +1,1 @@
+"""What the C++ bridges to PyTorch and RMM share."""

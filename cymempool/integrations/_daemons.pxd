@@ -1,0 +1,2 @@
+cdef int note_thread() except -1
+cdef int stop_if_exiting() except -1
