@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import TRACES, Allocate, MiB, Report, Workload, build_floor, load, medians, pairs, shipped
+from common import TRACES, Allocate, Report, Workload, build_floor, load, medians, pairs, tight_limit
 
 import cymempool as cm
 
@@ -34,7 +34,7 @@ def replay(allocate: Allocate, events: Sequence[tuple[int, int]]) -> float:
 
 
 def at_the_limit(report: Report, workload: Workload) -> None:
-    limit = int(1.01 * workload.peak) + 64 * MiB
+    limit = tight_limit(workload)
     for name, device in (("device", 0), ("host", cm.HOST)):
         arena = cm.Arena(device, limit=limit)
         try:
@@ -160,7 +160,8 @@ def beside_a_busy_thread(report: Report) -> None:
 
 def main() -> int:
     report = Report()
-    for workload in [load(Path(path)) for path in (*map(shipped, TRACES), *sys.argv[1:])]:
+    on_one_stream = [trace for trace in map(load, TRACES) if not any(trace.streams)]
+    for workload in [*on_one_stream, *(load(Path(path)) for path in sys.argv[1:])]:
         report.line(workload.name)
         at_the_limit(report, workload)
         on_many_streams(report, workload)

@@ -1,7 +1,9 @@
 """What the benchmarks share: the traces, the floor, the timing, and the table of results."""
 
+import functools
 import gc
 import importlib
+import random
 import statistics
 import subprocess
 import sys
@@ -18,9 +20,11 @@ from cymempool._trace.events import ALLOCATE, FREE
 from cymempool._trace.read import choose_trace, read_traces
 
 FOLDER = Path(__file__).parent
-TRACES = ("gpt2_train", "resnet_train", "llama_generate", "cupy_tables")
+TRACES = sorted((FOLDER / "traces").glob("*.csv.gz"))
 MiB = 1 << 20
 FREED = -1
+PASSES = 3  # over a trace, on one pool, for its footprint
+VARIATION = 0.05
 
 Allocate = Callable[[int], object]
 
@@ -48,11 +52,40 @@ def load(path: Path) -> Workload:
             vacated.append(slots.pop(partner))
             events.append((vacated[-1], FREED))
             streams.append(rows[partner][3])
+    if not trace.peak_used:
+        raise ValueError(f"{path} allocates nothing")
     return Workload(path.name.partition(".")[0], events, trace.peak_used, streams)
 
 
-def shipped(name: str) -> Path:
-    return FOLDER / "traces" / f"{name}.csv.gz"
+def varied_passes(workload: Workload, keep_equal: bool = True) -> list[Workload]:
+    """The workload, and then later passes in which each size is up to 5% smaller or larger.
+
+    Sizes that were equal stay equal within a pass, as when a program's shapes change, unless told otherwise.
+    """
+    draw, passes = random.Random(0), [workload]
+
+    def vary(size: int) -> int:
+        return round(size * draw.uniform(1 - VARIATION, 1 + VARIATION))
+
+    while len(passes) < PASSES:
+        new_size = functools.cache(vary) if keep_equal else vary
+        events: list[tuple[int, int]] = []
+        live: dict[int, int] = {}
+        used = peak = 0
+        for slot, size in workload.events:
+            if size == FREED:
+                used -= live.pop(slot)
+            else:
+                size = live[slot] = new_size(size)
+                used += size
+                peak = max(peak, used)
+            events.append((slot, size))
+        passes.append(workload._replace(events=events, peak=peak))
+    return passes
+
+
+def tight_limit(workload: Workload) -> int:
+    return int(1.01 * workload.peak) + 64 * MiB
 
 
 def build_floor() -> Any:

@@ -1,185 +1,183 @@
-"""PyTorch on cymempool against PyTorch on its own allocator: training, and `torch.empty`.
+"""Real work inside PyTorch: the time of a step, and the memory reserved, on its allocators and on ours.
 
-An allocator is chosen once in a process, so each has processes of its own. They take turns,
-so that a slow spell of the machine falls on both. It needs torchvision and transformers.
+An allocator is chosen once in a process, so each has its own. They start side by side, and then take turns
+with the whole device. A turn runs a job from its start, and gives its memory back. Some jobs need
+torchvision or transformers. Exits with status 1 if a target is missed or could not be checked.
 """
 
-import contextlib
-import multiprocessing
-import os
-import random
+import argparse
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from common import MiB, Report
+from torch_turns import ALLOCATORS, ARENA, EXPANDABLE, NATIVE, SLABS, TorchTurns, Turn
+from worker import Worker, WorkerError
 
-ROUNDS = 16  # after one that warms up
-EMPTY_PROCESSES = 4  # for each allocator: a process's layout in memory moves such a short call by a few %
-EMPTY_ROUNDS = 15
-EMPTY_CALLS = 5000
-
-torch: Any
-step: Any
+SAME_TIME = 1.01
+SAME_TIME_AS = ((ARENA, NATIVE), (ARENA, EXPANDABLE), (SLABS, NATIVE))
 
 
-def start(on_cymempool: bool, trains: bool) -> None:
-    global torch
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    import torch
-
-    if on_cymempool:
-        from cymempool.integrations.torch import install
-
-        install()
-    torch.empty(1, device="cuda")
-    assert torch.cuda.get_allocator_backend() == ("cymempool" if on_cymempool else "native")
-    if trains:
-        from torchvision.models import resnet50  # noqa: F401
-        from transformers import GPT2LMHeadModel  # noqa: F401
-
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False
+class Job(NamedTuple):
+    workload: str  # in traces/torch_workloads.py
+    rounds: int  # after one that warms up
+    steps: int  # in a round
+    turns: int = 1  # More where the host sets the pace, since its speed varies.
+    is_deterministic: bool = False
+    backend: str | None = None
+    ranks: int = 1
 
 
-def resnet() -> tuple[Any, Callable[[int], Any]]:
-    """Batches of 128 images of 224 by 224."""
-    from torchvision.models import resnet50
-
-    model = resnet50()
-
-    def loss(_: int) -> Any:
-        images = torch.randn(128, 3, 224, 224, device="cuda")
-        return torch.nn.functional.cross_entropy(model(images), torch.randint(1000, (128,), device="cuda"))
-
-    return model, loss
-
-
-def gpt2() -> tuple[Any, Callable[[int], Any]]:
-    """Batches of 8 sequences, whose length is drawn anew from 256 to 1024 for each step."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    model = GPT2LMHeadModel(GPT2Config(use_cache=False))
-
-    def loss(number: int) -> Any:
-        tokens = torch.randint(50257, (8, random.Random(number).randint(256, 1024)), device="cuda")
-        return model(tokens, labels=tokens).loss
-
-    return model, loss
+JOBS = {
+    "gpt2": Job("gpt2", rounds=16, steps=2, is_deterministic=True),
+    "resnet50": Job("resnet50", rounds=6, steps=2, is_deterministic=True),
+    "checkpoint": Job("checkpoint_train", rounds=7, steps=2),
+    "experts": Job("experts_train", rounds=5, steps=2, turns=2),
+    "serve": Job("threads_serve", rounds=8, steps=1, turns=2),
+    "growing": Job("growing_tensors", rounds=9, steps=20, turns=2),
+    "two-towers": Job("two_towers_train", rounds=5, steps=4, turns=2),
+    "fsdp2-nccl": Job("fsdp2", rounds=24, steps=4, backend="nccl"),
+    "fsdp2-gloo": Job("fsdp2", rounds=4, steps=2, backend="gloo", ranks=2),  # NCCL refuses to share a GPU.
+}
+DEFAULT_JOBS = [name for name, job in JOBS.items() if job.ranks == 1]
 
 
-def begin_training(workload: Callable[[], tuple[Any, Callable[[int], Any]]]) -> None:
-    global step
-    step = None  # drops the last model
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model, loss_of = workload()
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
-
-    def take_step(number: int) -> Any:
-        optimizer.zero_grad()
-        loss = loss_of(number)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    step = take_step
+def side_by_side(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    with ThreadPoolExecutor(len(items) or 1) as threads:
+        return list(threads.map(function, items))
 
 
-def train(round_number: int) -> tuple[float, list[float]]:
-    """Return the seconds that two steps take, and their losses."""
-    began = time.perf_counter()
-    losses = torch.stack([step(2 * round_number + index) for index in range(2)]).tolist()
-    return time.perf_counter() - began, losses
+def step_time(turns: list[Turn]) -> float:
+    """Every turn takes the same steps from an empty pool, so a round's best time is the least disturbed."""
+    return statistics.mean(map(min, zip(*(turn.times for turn in turns), strict=True)))
 
 
-def peaks() -> tuple[int, int]:
-    return torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()
+def peak_reserved(turns: list[Turn]) -> int:
+    return max(turn.reserved for turn in turns)
 
 
-def time_empty(on_side_stream: bool) -> float:
-    """Return the ns that making and dropping a tensor of 1 MiB takes."""
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    empty, device = torch.empty, torch.device("cuda", 0)
-    with torch.cuda.stream(torch.cuda.Stream() if on_side_stream else None):
-        empty(MiB // 4, device=device)
-        began = time.perf_counter_ns()
-        for _ in range(EMPTY_CALLS):
-            empty(MiB // 4, device=device)
-        return (time.perf_counter_ns() - began) / EMPTY_CALLS
+def judge(report: Report, name: str, job: Job, done: dict[str, list[Turn]], limited: bool) -> None:
+    """Check the targets, given the turns of the allocators that completed."""
+
+    def check(ours: str, theirs: str, what: str, figure: Any, target: str, holds: Any) -> None:
+        title = f"{name}: {what} of {ours} over that of {theirs}"
+        if ours in done and theirs in done:
+            ratio = figure(done[ours]) / figure(done[theirs])
+            report.line(f"{title}: {ratio:.4f}", target, holds(ratio))
+        elif theirs in done or not limited:  # Under a limit, a peer that fails sets no target.
+            report.line(f"{title}: not measured", target, False)
+
+    if job.backend != "gloo":  # Its step is mostly copies on the host, whose time varies by far more.
+        for ours, theirs in SAME_TIME_AS:
+            check(ours, theirs, "step time", step_time, f"at most {SAME_TIME}", lambda x: x <= SAME_TIME)
+    if not limited:
+        check(ARENA, EXPANDABLE, "reserved memory", peak_reserved, "under 1", lambda x: x < 1)
+        for ours in (ARENA, SLABS):
+            check(ours, NATIVE, "reserved memory", peak_reserved, "at most 1", lambda x: x <= 1)
+    # With too little memory for its workspace, cuDNN takes another algorithm.
+    if job.is_deterministic and not limited:
+        losses = {tuple(turn.results) for turns in done.values() for turn in turns}
+        report.line(f"{name}: the losses of {len(done)} allocators", "identical", len(losses) == 1)
 
 
-def together(
-    processes: list[ProcessPoolExecutor], function: Callable[..., Any], *arguments: Any
-) -> list[Any]:
-    return [job.result() for job in [process.submit(function, *arguments) for process in processes]]
+class Run:
+    def __init__(self, report: Report, ranks: int) -> None:
+        self._report = report
+        self.workers = {allocator: [Worker() for _ in range(ranks)] for allocator in ALLOCATORS}
 
+    def _on_ranks(self, name: str, allocator: str, ranks: int, call: Callable[[Worker, int], Any]) -> Any:
+        """Return what each rank answered, or None if one failed."""
+        try:
+            return side_by_side(lambda rank: call(self.workers[allocator][rank], rank), list(range(ranks)))
+        except WorkerError as error:
+            self._report.line(f"{name}, {allocator}: {error}")
+            return None
 
-def in_turn(
-    processes: list[ProcessPoolExecutor], turn: int, function: Callable[..., Any], argument: Any
-) -> Any:
-    """Each process goes first as often as last."""
-    order = processes[::-1] if turn % 2 else processes
-    results = {process: process.submit(function, argument).result() for process in order}
-    return [results[process] for process in processes]
+    def start(self) -> None:
+        def load(allocator: str) -> Any:
+            ranks = len(self.workers[allocator])
+            return self._on_ranks("start", allocator, ranks, lambda each, _: each.load(TorchTurns, allocator))
 
+        for allocator, answers in zip(ALLOCATORS, side_by_side(load, list(ALLOCATORS)), strict=True):
+            if not answers:
+                for worker in self.workers.pop(allocator):
+                    worker.stop()
 
-def compare_training(report: Report, name: str, workload: Any, pair: list[ProcessPoolExecutor]) -> None:
-    together(pair, begin_training, workload)
-    together(pair, train, 0)
-    theirs, ours = zip(*(in_turn(pair, turn, train, turn) for turn in range(1, ROUNDS + 1)), strict=True)
-    losses = [[loss for _, some in rounds for loss in some] for rounds in (theirs, ours)]
-    report.line(
-        f"{name}: last of {2 * ROUNDS} losses {losses[1][-1]!r}, PyTorch's {losses[0][-1]!r}",
-        "all identical",
-        losses[0] == losses[1],
-    )
-    their_ms, our_ms = (500 * statistics.mean(seconds for seconds, _ in rounds) for rounds in (theirs, ours))
-    ratios = [our[0] / their[0] for our, their in zip(ours, theirs, strict=True)]
-    low, middle, high = statistics.quantiles(ratios)
-    report.line(
-        f"{name}: {our_ms:.2f} ms a step, PyTorch's {their_ms:.2f}: {our_ms / their_ms:.4f} times "
-        f"(by round: median {middle:.4f}, quartiles {low:.4f} and {high:.4f})",
-        "at most 1.01",
-        our_ms <= 1.01 * their_ms,
-    )
-    (their_peak, _), (our_peak, live) = together(pair, peaks)
-    report.line(
-        f"{name}: peak reserved {our_peak // MiB} MiB for {live // MiB} live, PyTorch's {their_peak // MiB}",
-        "no higher",
-        our_peak <= their_peak,
-    )
+    def compare(self, name: str, job: Job, limit_ratio: float | None) -> None:
+        def prepare(allocator: str) -> Any:
+            def on_rank(worker: Worker, rank: int) -> None:
+                if job.backend:
+                    worker.ask(
+                        "join", job.backend, f"{folder}/{ALLOCATORS.index(allocator)}", job.ranks, rank
+                    )
+                worker.ask("rehearse", job.workload)
 
+            return self._on_ranks(name, allocator, job.ranks, on_rank)
 
-def compare_empty(report: Report, processes: list[ProcessPoolExecutor]) -> None:
-    for name, on_side_stream in (("default stream", False), ("side stream", True)):
-        rounds = [in_turn(processes, turn, time_empty, on_side_stream) for turn in range(EMPTY_ROUNDS)]
-        each = [statistics.median(times) for times in zip(*rounds, strict=True)]
-        theirs, ours = statistics.median(each[::2]), statistics.median(each[1::2])
-        report.line(
-            f"torch.empty, {name}: {ours:.0f} ns ({min(each[1::2]):.0f} to {max(each[1::2]):.0f}), "
-            f"PyTorch's {theirs:.0f} ({min(each[::2]):.0f} to {max(each[::2]):.0f})",
-            "no slower",
-            ours <= theirs,
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            answers = side_by_side(prepare, list(self.workers))
+            ready = [allocator for allocator, answer in zip(self.workers, answers, strict=True) if answer]
+            done = self._take_turns(name, job, ready, None)
+            if limit_ratio and done:
+                limit = round(limit_ratio * max(turn.live for turns in done.values() for turn in turns))
+                self._take_turns(f"{name} in {limit // MiB} MiB", job, list(done), limit)
+            if job.backend:
+                side_by_side(
+                    lambda each: self._on_ranks(name, each, job.ranks, lambda worker, _: worker.ask("leave")),
+                    list(self.workers),
+                )
+
+    def _take_turns(self, name: str, job: Job, ready: list[str], limit: int | None) -> dict[str, list[Turn]]:
+        def take(worker: Worker, _: int) -> Turn:
+            return worker.ask("turn", job.workload, job.rounds, job.steps, limit)
+
+        done: dict[str, list[Turn]] = {allocator: [] for allocator in ready}
+        for number in range(job.turns):
+            for allocator in list(done)[:: -1 if number % 2 else 1]:
+                if not (ranks := self._on_ranks(name, allocator, job.ranks, take)):
+                    del done[allocator]
+                    continue
+                done[allocator].append(turn := max(ranks, key=lambda turn: turn.reserved))
+                self._report.line(
+                    f"{name}, {allocator}: {step_time([turn]):.2f} ms a step; {turn.reserved // MiB} MiB "
+                    f"reserved for {turn.live // MiB} live ({turn.reserved / turn.live:.3f})"
+                    + (f", with {turn.left // MiB} left from before" if turn.left else "")
+                )
+        if job.turns > 1 and done:
+            times = ", ".join(f"{allocator} {step_time(turns):.2f}" for allocator, turns in done.items())
+            self._report.line(f"{name}, ms a step, from the best of each round: {times}")
+        judge(self._report, name, job, done, limit is not None)
+        return done
 
 
 def main() -> int:
-    report, spawn = Report(), multiprocessing.get_context("spawn")
-    with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(ProcessPoolExecutor(1, spawn, start, (index % 2 == 1, index < 2)))
-            for index in range(2 + 2 * EMPTY_PROCESSES)
-        ]
-        together(processes, os.getpid)
-        compare_empty(report, processes[2:])
-        compare_training(report, "ResNet-50", resnet, processes[:2])
-        compare_training(report, "GPT-2", gpt2, processes[:2])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"default: {' '.join(DEFAULT_JOBS)}")
+    parser.add_argument("--turns", type=int, metavar="N", help="for each allocator (default: 1 or 2, by job)")
+    parser.add_argument(
+        "--limit", type=float, metavar="RATIO", help="also run under this multiple of the peak live bytes"
+    )
+    options = parser.parse_args()
+    names = list(dict.fromkeys(options.jobs or DEFAULT_JOBS))
+    if not set(names) <= set(JOBS):
+        parser.error(f"the jobs are {', '.join(JOBS)}")
+    if not all(value is None or 1 <= value <= 100 for value in (options.turns, options.limit)):
+        parser.error("--turns and --limit must be from 1 to 100")
+    report, began = Report(), time.monotonic()
+    run = Run(report, max(JOBS[name].ranks for name in names))
+    try:
+        run.start()
+        for name in names:
+            report.line(f"{name}, {time.monotonic() - began:.0f} s into the run")
+            run.compare(name, JOBS[name]._replace(turns=options.turns or JOBS[name].turns), options.limit)
+    finally:
+        for workers in run.workers.values():
+            for worker in workers:
+                worker.stop()
     return report.missed
 
 

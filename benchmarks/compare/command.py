@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from compare.chart import render_chart
-from compare.results import Results
+from compare.results import ARENA, BASELINE, Results
 from compare.table import render_table
 from compare.targets import check_targets
 
@@ -20,13 +20,19 @@ def main() -> int:
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("build"), metavar="FOLDER", help="default: %(default)s"
     )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FOLDER", help="holds another build of cymempool, to measure as well"
+    )
+    parser.add_argument(
+        "--contenders", metavar="NAME,...", help="the columns to measure besides the arena (default: all)"
+    )
+    parser.add_argument(
+        "--traces-only", action="store_true", help="only the traces' times and footprints, and their targets"
+    )
     options = parser.parse_args()
     try:
         options.output.mkdir(parents=True, exist_ok=True)
-        if options.saved:
-            results = Results.load(options.saved)
-        else:
-            results = measure(options.traces, options.output / "comparison.json")
+        results = Results.load(options.saved) if options.saved else measure(options)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")
     checks = check_targets(results)
@@ -37,9 +43,20 @@ def main() -> int:
     return int(not all(check.met for check in checks))
 
 
-def measure(more_traces: list[Path], destination: Path) -> Results:
+def measure(options: argparse.Namespace) -> Results:
     # Imported here, so that rendering an earlier run needs no build of cymempool.
-    from compare.schedule import compare
+    from compare.contenders import CONTENDERS
+    from compare.schedule import Run, compare
     from compare.workloads import recorded
 
-    return compare(recorded(more_traces), destination)
+    known = [name for name in CONTENDERS if name != BASELINE]
+    chosen = {ARENA, *(map(str.strip, options.contenders.split(",")) if options.contenders else known)}
+    if unknown := chosen.difference(known):
+        raise ValueError(f"no contender is named {min(unknown)!r}; the names are {', '.join(known)}")
+    if baseline := options.baseline and options.baseline.resolve():
+        if not (baseline / "cymempool").is_dir():
+            raise ValueError(f"{baseline} has no folder cymempool; make one with pip install --target")
+        chosen.add(BASELINE)
+    names = [name for name in CONTENDERS if name in chosen]
+    run = Run(recorded(options.traces), names, baseline, options.traces_only)
+    return compare(run, options.output / "comparison.json")

@@ -1,13 +1,14 @@
 """Each allocator, behind one interface. A library is imported only in the process that measures it."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from common import build_floor
 
 import cymempool as cm
 from compare import driver
-from compare.results import ARENA, CUPY, EXPANDABLE, FLOOR, HOST_ARENA, MEMPOOL
+from compare.results import ARENA, BASELINE, CUPY, EXPANDABLE, FLOOR, HOST_ARENA, MEMPOOL, PYTORCH, SLABS
 
 
 class Contender:
@@ -74,6 +75,20 @@ class Arena(Contender):
         return int(self.pool.stats().peak_reserved)
 
 
+class Baseline(Arena):
+    """The arena of another build, which its process imports in place of this one."""
+
+    def __init__(self, folder: Path) -> None:
+        if not Path(cm.__file__).is_relative_to(folder):
+            raise ImportError(f"cymempool came from {Path(cm.__file__).parent}, not from {folder}")
+        self.version = f"the baseline is the build in {folder.name}"
+
+
+class Slabs(Arena):
+    def make(self, limit: int | None) -> cm.Allocator:
+        return cm.Arena(upstream=cm.create_allocator("cuda", 0), limit=limit)
+
+
 class HostArena(Arena):
     def make(self, limit: int | None) -> cm.Allocator:
         return cm.Arena(cm.HOST, limit=limit)
@@ -97,7 +112,7 @@ class CuPy(Contender):
 
     def open(self, limit: int | None) -> dict[str, Any]:
         self.default_stream.use()
-        self.pool = self._cuda.MemoryPool()
+        self.pool, self._peak = self._cuda.MemoryPool(), 0
         self.pool.set_limit(size=limit or 0)
         return {"allocate": self.pool.malloc}
 
@@ -106,7 +121,9 @@ class CuPy(Contender):
         self.pool = None
 
     def peak_reserved(self) -> int:
-        return int(self.pool.total_bytes())  # With no limit it never shrinks.
+        """It keeps no peak, and shrinks only when the device is full. So this is asked after each pass."""
+        self._peak = max(self._peak, int(self.pool.total_bytes()))
+        return self._peak
 
     def own_stream(self) -> Any:
         return self._cuda.Stream(non_blocking=True)
@@ -242,9 +259,11 @@ class CudaCore(Contender):
 
 CONTENDERS: dict[str, type[Contender]] = {
     ARENA: Arena,
+    BASELINE: Baseline,
+    SLABS: Slabs,
     MEMPOOL: MemPool,
     CUPY: CuPy,
-    "PyTorch": PyTorch,
+    PYTORCH: PyTorch,
     EXPANDABLE: PyTorchExpandable,
     "RMM pool": RmmPool,
     "RMM arena": RmmArena,

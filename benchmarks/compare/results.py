@@ -1,14 +1,16 @@
 """What a run measured, as it is kept in JSON."""
 
 import json
+import math
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 ARENA, MEMPOOL, HOST_ARENA, FLOOR = "Arena", "MemPool", "Host arena", "Floor"
-CUPY, EXPANDABLE = "CuPy", "PyTorch expandable"
-NOT_PEERS = (ARENA, MEMPOOL, HOST_ARENA, FLOOR)
+SLABS, BASELINE = "Slabs", "Baseline"
+CUPY, PYTORCH, EXPANDABLE = "CuPy", "PyTorch", "PyTorch expandable"
+NOT_PEERS = (ARENA, BASELINE, SLABS, MEMPOOL, HOST_ARENA, FLOOR)
 CAPTURE_CHECK = "cuStreamIsCapturing"
 
 PAIR = "1 MiB pair"
@@ -39,6 +41,7 @@ class Results:
     timer_ns: float | None = None
     gaps: list[dict[str, str]] = field(default_factory=list)  # allocator, work and reason
     seconds: dict[str, float] = field(default_factory=dict)  # that each part of the run took
+    traces_only: bool = False  # Then the other work was not asked for, and its targets are not checked.
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -64,4 +67,13 @@ class Results:
 
     def median(self, workload: str, allocator: str, measure: str, section: str = "python") -> float:
         """NaN if there is no such figure, so that no comparison with it holds."""
-        return statistics.median(self.samples(workload, allocator, measure, section) or [float("nan")])
+        return statistics.median(self.samples(workload, allocator, measure, section) or [math.nan])
+
+    def mean(self, allocator: str, measure: str) -> float:
+        """The geometric mean over the traces, or NaN if one lacks the figure."""
+        return statistics.geometric_mean(self.median(trace, allocator, measure) for trace in self.traces)
+
+    def best_peer(self, workload: str, measure: str) -> tuple[float, str]:
+        peers = (name for name in self.versions if name not in NOT_PEERS)
+        figures = [(self.median(workload, name, measure), name) for name in peers]
+        return min((each for each in figures if not math.isnan(each[0])), default=(math.nan, "no peer"))

@@ -10,16 +10,17 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from common import MiB, Workload
+from common import PASSES, MiB, Workload, tight_limit, varied_passes
 
 from compare import c_table, driver
-from compare.contenders import Contender
+from compare.contenders import CONTENDERS, Contender
 from compare.loops import Run, compile_loops, cut, repeat
 from compare.results import Figures
 from compare.workloads import Churn
 
 SLOWEST_PASS = 1.0  # seconds, besides SLOWEST_EVENT for each event
 SLOWEST_EVENT = 20e-6
+SHORT_PASS_NS = 15e6  # A shorter pass is repeated more often.
 PAIRS = 2_000  # to warm up, and for the percentile
 PAIRS_NS = 4e6  # how long a timed batch lasts
 STEPS = 4_000
@@ -65,13 +66,21 @@ class Session:
         return elapsed / events
 
 
+def _plan(workload: Workload) -> tuple[list[list[Run]], int, int]:
+    return cut(workload), max(workload.events)[0] + 1, len(workload.events)
+
+
 class Turns:
     """The methods that the main process can call."""
 
-    def __init__(self, contender: Contender, workloads: list[Workload]) -> None:
-        self._contender = contender
+    def __init__(self, name: str, workloads: list[Workload], *arguments: Any) -> None:
+        driver.enter_context()
+        self._contender = contender = CONTENDERS[name](*arguments)
         self._workloads = {workload.name: workload for workload in workloads}
-        self._plans = {w.name: (cut(w), max(w.events)[0] + 1, len(w.events)) for w in workloads}
+        self._plans = {workload.name: _plan(workload) for workload in workloads}
+        self._varied = {  # Made now, while the workers still work side by side.
+            w.name: [(_plan(each), each.peak) for each in varied_passes(w)[1:]] for w in workloads
+        }
         most = max(max(workload.streams) + 1 for workload in workloads)
         self._streams = {
             "default": [],
@@ -98,22 +107,34 @@ class Turns:
     def describe(self) -> tuple[str, str]:
         return self._contender.version, self._contender.why_no_limit
 
-    def trace(self, name: str, kind: str, least_warm: int, with_p99: bool) -> Figures:
+    def trace(self, name: str, kind: str, with_p99: bool) -> Figures:
         pieces, slots, events = plan = self._plans[name]
+        peak = self._workloads[name].peak
         with self._session(kind) as session:
             figures = {"cold": [session.replay(*plan) + session.opening_ns / events]}
-            figures |= self._footprint("cold_peak_reserved", name)
-            figures["warm"] = repeat(lambda: session.replay(*plan), least_warm, 5, 0.03)
+            figures |= self._footprint("cold_peak_reserved", peak)
+            figures["warm"] = [session.replay(*plan) for _ in range(PASSES - 1)]
+            figures |= self._footprint("peak_reserved", peak)
+            if figures["warm"][-1] * events < SHORT_PASS_NS:
+                figures["warm"] += [session.replay(*plan) for _ in range(3)]
             if with_p99:
                 runs = [run for piece in pieces for run in piece]
                 figures["p99"] = repeat(
                     lambda: session.p99("replay", session.vacate(slots), runs, session.streams), 1, 3, 0.05
                 )
-            return figures | self._footprint("peak_reserved", name)
+            return figures
 
-    def _footprint(self, measure: str, name: str) -> Figures:
+    def varied(self, name: str, kind: str) -> Figures:
+        passes = [(self._plans[name], self._workloads[name].peak), *self._varied[name]]
+        with self._session(kind) as session:
+            for plan, _ in passes:
+                session.replay(*plan)
+                figures = self._footprint("varied_peak_reserved", max(peak for _, peak in passes))
+            return figures
+
+    def _footprint(self, measure: str, peak: int) -> Figures:
         reserved = self._contender.peak_reserved()
-        return {} if reserved is None else {measure: [reserved / self._workloads[name].peak]}
+        return {} if reserved is None else {measure: [reserved / peak]}
 
     def pair(self, kind: str) -> Figures:
         with self._session(kind) as session:
@@ -148,8 +169,8 @@ class Turns:
                 return None
             return max(limit, self._contender.peak_reserved() or 0)
 
-    def time_limit(self, name: str, kind: str, limit: int) -> Figures:
-        with self._session(kind, limit) as session:
+    def tight(self, name: str, kind: str) -> Figures:
+        with self._session(kind, tight_limit(self._workloads[name])) as session:
             times = self._passes(session, name, 2)
         return {
             measure: [time] for measure, time in zip(("cold_at_limit", "warm_at_limit"), times, strict=False)

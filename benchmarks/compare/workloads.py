@@ -4,9 +4,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import FREED, TRACES, MiB, Workload, load, shipped
+from common import FREED, TRACES, MiB, Workload, load
 
-MULTI_STREAM_TRACE = "two_towers_train"
 RANDOM_PATTERNS = ((1_000, 1), (10_000, 64), (1_000, 1024))  # allocations, and the largest size in MiB
 
 
@@ -27,10 +26,8 @@ CHURNS = (Churn("1,000 live", 1_000, 16 * MiB), Churn("100,000 live", 100_000, 6
 
 def recorded(more: list[Path]) -> list[Workload]:
     traces: dict[str, Workload] = {}
-    for path in (*map(shipped, TRACES), shipped(MULTI_STREAM_TRACE), *more):
+    for path in (*TRACES, *more):
         trace = load(path)
-        if not trace.peak:
-            raise ValueError(f"{path} allocates nothing")
         if traces.setdefault(trace.name, trace) is not trace:
             raise ValueError(f"there is already a trace called {trace.name}; rename {path}")
     return list(traces.values())
