@@ -1,6 +1,7 @@
 """What the sdist and the wheel hold, and that every way of installing gives a working command."""
 
 import json
+import platform
 import re
 import shutil
 import sys
@@ -29,8 +30,8 @@ def checkout(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def build_log(checkout):
-    """Builds the sdist, and then the wheel from it."""
-    return run(sys.executable, "-m", "build", cwd=checkout)
+    """Builds the sdist, and then the wheel from it, as for a release."""
+    return run(sys.executable, "-m", "tools.build_wheel", cwd=checkout)
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +87,47 @@ def test_sdist_holds_the_sources_and_nothing_else(checkout, sdist):
 
 def test_wheel_holds_modules_stubs_and_data_and_nothing_else(checkout, wheel):
     with zipfile.ZipFile(wheel) as archive:
-        files = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
+        files = {Path(name) for name in archive.namelist() if not re.search(r"\.dist-info/|/$", name)}
     modules = {path for path in files if path.suffix == ".so"}
     internal = {path for path in package_files(checkout, "*.pyx", "*.pxd") if path.parts[1] != "include"}
 
     assert len(modules) == len(package_files(checkout, "*.pyx")) + 1
     assert files - modules == package_files(checkout, "*.*") - internal | {Path("cymempool.pth")}
     assert {Path("cymempool/py.typed"), Path("cymempool/_core/buffer.pyi")} <= files
+
+
+def test_wheel_runs_on_an_old_glibc_and_looks_for_no_other_library(wheel, tmp_path):
+    verdict = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel, cwd=tmp_path).split())
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path)
+    dynamic = run("readelf", "--dynamic", *tmp_path.rglob("*.so"), cwd=tmp_path)
+
+    assert wheel.name.endswith(f"-manylinux_2_28_{platform.machine()}.whl")
+    assert int(re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)', verdict)[1]) <= 28
+    assert "libc.so.6" in dynamic
+    assert not re.findall(r"RPATH|RUNPATH|libcuda|libstdc|libpython", dynamic)
+
+
+def test_with_no_compiler_the_wheel_installs_and_runs_and_uses_a_prepared_bridge(checkout, wheel, tmp_path):
+    bare, python = tmp_path / "bin", tmp_path / "bin/python"
+    no_compiler = ("env", "-u", "CC", "-u", "CXX", f"PATH={bare}", f"XDG_CACHE_HOME={tmp_path / 'cache'}")
+    simulated = (sys.executable, "-m", "tests.simdriver", "--", *no_compiler)
+    pip = (python, "-m", "pip", "install", "--no-compile", "--only-binary=:all:")
+    code = "import rmm, cymempool as cm; cm.install(); resource = rmm.mr.get_per_device_resource(0); "
+    code += "resource.allocate(1000); print(type(resource).__name__, cm.usage()[0].libraries)"
+    run(sys.executable, "-m", "venv", tmp_path, cwd=tmp_path)
+    run(*no_compiler, *pip, wheel, "rmm-cu13==26.10.*", "cuda-toolkit[cudart,crt]==13.*", cwd=tmp_path)
+
+    unprepared = run(*simulated, python, "-P", "-c", code, cwd=checkout)
+    refusal = run(*no_compiler, "cymempool", "prepare", cwd=tmp_path, succeeds=False)
+    run(bare / "cymempool", "prepare", cwd=tmp_path)  # with a compiler, and with no driver
+    run(python, "-m", "pip", "uninstall", "--yes", "nvidia-cuda-crt", "nvidia-cuda-runtime", cwd=tmp_path)
+    prepared = run(*simulated, python, "-P", "-c", code, cwd=checkout)
+
+    assert "no C++ compiler was found" in unprepared
+    assert unprepared.endswith("CallbackMemoryResource {'rmm': 1000}\n")
+    assert "cannot prepare rmm: no C++ compiler was found" in refusal
+    assert prepared == "CymempoolResource {'rmm': 1000}\n"
 
 
 def test_replay_runs(installed):
