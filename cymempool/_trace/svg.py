@@ -92,7 +92,7 @@ def _hover_strips(axes: _Axes, drawn: Timeline, total: NDArray[np.int64]) -> Ite
     for left, right, start, stop in zip(edges, edges[1:], reached, reached[1:], strict=False):
         if stop == 0:
             continue
-        first = max(start - 1, 0)
+        first = max(int(start) - 1, 0)
         point = first + total[first:stop].argmax()
         lines = [
             f"{max(drawn.times[point], left):,.6g} {drawn.axis}",

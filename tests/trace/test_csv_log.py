@@ -26,6 +26,11 @@ CLEAN = f"""{RMM_HEADER}
         ("resnet_train", 23_751, 6_159_268_016),
         ("llama_generate", 120_273, 820_676_121),
         ("cupy_tables", 18_042, 3_003_014_574),
+        ("two_towers_train", 25_930, 4_680_524_164),
+        ("checkpoint_train", 44_293, 5_675_145_168),
+        ("experts_train", 49_384, 8_833_486_960),
+        ("threads_serve", 49_979, 3_460_818_984),
+        ("growing_tensors", 3_704, 5_051_944_968),
     ],
 )
 def test_workloads_have_their_recorded_peaks(name, events, peak):
