@@ -1,6 +1,7 @@
 """The examples of the README and of every page in docs/ work as they stand.
 
 A Python block that imports something starts a program, and one that does not continues the program before it.
+A `print` that is followed by the comment `# ... TEXT ...` must print that text.
 """
 
 import ast
@@ -86,25 +87,38 @@ def run_here(source, name):
             cm.unregister_allocator(added)
 
 
+def run_apart(source, script):
+    script.write_text(source)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=100)
+    if too_old := re.search(r"UnsupportedError: (.* or later.*)\n\Z", done.stderr):
+        pytest.skip(too_old[1])
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr  # as from a child process, whose failure the example may not check
+    return done.stdout
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("page", "source"), from_every_page(programs))
-def test_a_program_runs(page, source, tmp_path, monkeypatch):
+def test_a_program_runs(page, source, tmp_path, monkeypatch, capsys):
     if missing := [name for name in sorted(imports(source)) if not importlib.util.find_spec(name)]:
         pytest.skip(f"needs {', '.join(missing)}")
     frameworks = imports(source) & FRAMEWORKS
     if frameworks and control.active():
         pytest.skip(f"{', '.join(sorted(frameworks))} cannot run on the simulated driver")
+    if "distributed" in imports(source) and control.active():
+        # Dask's workers ask RMM for its current device if it is installed, and that needs the CUDA runtime.
+        (tmp_path / "rmm.py").write_text("raise ImportError")
     monkeypatch.chdir(tmp_path)
 
-    if not frameworks and not CHANGES_THE_PROCESS.search(source):
-        return run_here(source, str(page))
-    (tmp_path / "example.py").write_text(source)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, timeout=100)
-    if too_old := re.search(r"UnsupportedError: (.* or later.*)\n\Z", done.stderr):
-        pytest.skip(too_old[1])
-    assert done.returncode == 0, done.stderr
-    assert "Traceback" not in done.stderr  # as from a child process, whose failure the example may not check
+    if frameworks or CHANGES_THE_PROCESS.search(source):
+        monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        printed = run_apart(source, tmp_path / "example.py")
+    else:
+        run_here(source, str(page))
+        printed = capsys.readouterr().out
+
+    for promised in re.findall(r"(?m)print\(.*\) +# \.\.\. (.*) \.\.\.$", source):
+        assert promised in printed
 
 
 @pytest.mark.parametrize(("page", "arguments"), from_every_page(commands))
@@ -128,6 +142,37 @@ def test_the_manual_mentions_every_public_name():
     code = re.findall(r"```.*?```|`[^`]+`", "".join(page.read_text() for page in PAGES), re.DOTALL)
 
     assert set(cm.__all__) - set(re.findall(r"\w+", " ".join(code))) == set()
+
+
+@pytest.mark.real
+def test_the_start_page_runs_out_of_memory_and_then_overflows(tmp_path, monkeypatch):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch")
+    text = (ROOT / "docs/start.md").read_text()
+    (tmp_path / "train.py").write_text(next(iter(programs(text).values())))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+
+    limited, overflowing = (
+        subprocess.run(
+            [sys.executable, "-m", "cymempool", *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+        for _, arguments in commands(text)
+        if "--limit" in arguments
+    )
+
+    assert (limited.returncode, limited.stdout.count("loss")) == (1, 2), limited.stderr
+    assert "live data does not fit" in limited.stderr
+    assert "activations" in (tmp_path / "memory.html").read_text()
+    assert (overflowing.returncode, overflowing.stdout.count("loss")) == (0, 4), overflowing.stderr
+    assert "RuntimeWarning: device 0 is full or at its limit" in overflowing.stderr
+
+
+def test_figures_of_pytorchs_allocator_stand_beside_those_of_expandable_segments():
+    tables = re.findall(r"(?m)^(\|.*)\n\|[-|]*-:\|", "".join(page.read_text() for page in PAGES))
+    comparisons = [header for header in tables if "PyTorch" in header]
+
+    assert comparisons
+    assert [header for header in comparisons if "expandable" not in header.lower()] == []
 
 
 def test_a_block_without_imports_continues_the_one_before():

@@ -31,7 +31,7 @@ UNFINISHED = "did not finish"
 DEADLINE = "NUMBA_SUITE_DEADLINE"  # the variable that tells each pytest when to stop
 GRACE_SECONDS = 10
 
-# What a test that passes on Numba's manager may say on ours. docs/sharing.md gives the reasons.
+# What a test that passes on Numba's manager may say on ours. docs/numba.md gives the reasons.
 EXPLAINED = {
     "*: skipped: Deallocation specific to Numba memory management",
     "*: skipped: Ownership not relevant with external memmgr",

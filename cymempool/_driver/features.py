@@ -45,6 +45,11 @@ class BuildInfo:
 
 
 build_info = BuildInfo()
+"""The `cuda.h` that this copy of cymempool was built from.
+
+`cuda_version` is its release, such as 13020 for CUDA 13.2, and `features` the names of the optional features
+that it has. `location_layout` says whether its `CUmemLocation.id` is an "int" or sits in a "union".
+"""
 
 
 def usable_features() -> frozenset[str]:

@@ -19,6 +19,8 @@ class Usage:
 def usage() -> dict[int, Usage]:
     """Return the `Usage` of each device that has a registered pool. It starts no driver.
 
+    Each has the pool's `stats`, and its live bytes by name in the dicts `libraries` and `regions`.
+
     A library is listed once it has allocated on the device. Blocks of our own contexts and tensors belong
     to no library. A region is listed while it has live bytes, asleep or not; only an `Arena` has regions.
     """

@@ -1,4 +1,4 @@
-"""The columns of a CSV log. Users keep these files, so docs/tracing.md is a promise about them."""
+"""The columns of a CSV log. Users keep these files, so docs/trace-formats.md is a promise about them."""
 
 RMM_COLUMNS = ("Thread", "Time", "Action", "Pointer", "Size", "Stream")
 REQUIRED_COLUMNS = ("Action", "Pointer", "Size", "Stream")
