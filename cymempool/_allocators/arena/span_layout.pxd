@@ -40,17 +40,32 @@ cdef inline uintptr_t next_page_edge(PageTable* pages, uintptr_t address) noexce
     return start + page_at(pages, start).size
 
 
-cdef inline void add_run(Region* region, FreeSet* own, Block* seed, Layout* layout) noexcept nogil:
-    """Add the free addresses around a block, in place of the fewest so far if the layout is full."""
-    cdef Run* smallest = layout.runs
-    cdef Run* each
+cdef inline bint is_in_a_run(Layout* layout, uintptr_t address) noexcept nogil:
     cdef int index
     for index in range(layout.count):
-        each = &layout.runs[index]
-        if each.start <= seed.address < each.end:
+        if layout.runs[index].start <= address < layout.runs[index].end:
+            return True
+    return False
+
+
+cdef inline void replace_smallest(Layout* layout, Run run) noexcept nogil:
+    cdef Run* smallest = layout.runs
+    cdef size_t least = smallest.end - smallest.start
+    cdef int index
+    for index in range(1, layout.count):
+        if layout.runs[index].end - layout.runs[index].start < least:
+            smallest = &layout.runs[index]
+            least = smallest.end - smallest.start
+    if run.end - run.start > least:
+        smallest[0] = run
+
+
+cdef inline void add_run(Region* region, FreeSet* own, Block* seed, Layout* layout) noexcept nogil:
+    """Add the free addresses around a block, in place of the fewest so far if the layout is full."""
+    # Only a block with a free neighbour can have been reached from another.
+    if is_free_for(&region.heap, own, seed.before) or is_free_for(&region.heap, own, seed.after):
+        if is_in_a_run(layout, seed.address):
             return
-        if each.end - each.start < smallest.end - smallest.start:
-            smallest = each
     cdef Block* first = seed
     cdef Block* last = seed
     while is_free_for(&region.heap, own, first.before):
@@ -69,8 +84,8 @@ cdef inline void add_run(Region* region, FreeSet* own, Block* seed, Layout* layo
     if layout.count < MOST_RUNS:
         layout.runs[layout.count] = run
         layout.count += 1
-    elif run.end - run.start > smallest.end - smallest.start:
-        smallest[0] = run
+    else:
+        replace_smallest(layout, run)
 
 
 cdef inline void add_runs(
