@@ -101,8 +101,9 @@ cdef Job new_job(Region* region, Request* request, Counters usage) noexcept nogi
 cdef Status arena_alloc_slow(Region* region, Request* request, Counters usage, Block** block) noexcept nogil:
     cdef State* state = region.state
     cdef Job job = new_job(region, request, usage)
+    cdef size_t awake = usage.used - min(usage.used, load(&state.asleep))
     # The statistics' peak would not do: it outlasts a trim, and the program can reset it.
-    job.most_live = max(min(load(&state.most_live), load(&state.reserved)), usage.used + request.size)
+    job.most_live = max(min(load(&state.most_live), load(&state.reserved)), awake + request.size)
     job.spared = group_to_spare(state, request, job.most_live)
     reclaim_for(region, request.timeline, job.spared, ROUTINE, 0)
 

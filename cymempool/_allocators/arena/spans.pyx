@@ -66,6 +66,13 @@ cdef bint is_too_loose(State* state, Counters usage, size_t most_live, size_t gr
     return state.reserved + growth > most_live * (1 + slack)
 
 
+cdef void forget_burst(State* state) noexcept nogil:
+    """Spans that go with their pages are made again even where sizes repeat, so they must buy no slack."""
+    lock(&state.lock)
+    state.span_counts.recent = 0
+    unlock(&state.lock)
+
+
 cdef size_t lacking_for_span(Region* region, Plan* plan) noexcept nogil:
     """How many new bytes a span would need besides the pages that are free."""
     cdef Layout layout
@@ -296,6 +303,7 @@ cdef Status cut_spans_at(State* state, uintptr_t home) noexcept nogil:
     unlock(&state.lock)
     cdef Status status = OK
     while status == OK and (<Mapping*>page.mappings).span != NULL:
+        forget_burst(state)
         status = cut_span(<Span*>(<Mapping*>page.mappings).span, (<Mapping*>page.mappings).entry.key)
     return status
 
@@ -355,6 +363,7 @@ cdef inline Status drop_least_recent(State* state) noexcept nogil:
 cdef Status drop_unused_spans(Region* region) noexcept nogil:
     cdef PageTable* pages = &region.state.pages
     cdef Change change
+    forget_burst(region.state)
     return begin_change(pages, &change) or end_change(pages, &change, drop_spans(region.state, region, 0))
 
 

@@ -108,8 +108,8 @@ cdef struct State:
     uint64_t reserved   # includes what is being mapped or unmapped; also read atomically
     uint64_t peak_reserved
     uint64_t most_live  # the peak that the slow path has seen; also read atomically
-    size_t asleep       # the bytes of the pages in that tier
-    size_t overflowed   # the same
+    uint64_t asleep     # the bytes of the pages in that tier; also read atomically
+    size_t overflowed   # the bytes of the pages in that tier
     int detours
     bint releases_idle
     double release_after

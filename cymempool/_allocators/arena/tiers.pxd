@@ -25,6 +25,6 @@ cdef inline void count_page(State* state, Page* page, long sign) noexcept nogil:
     if page.location == state.pages.backing.location:
         store(&state.reserved, state.reserved + sign * page.size)
     if tier_of(state, page) == ASLEEP:
-        state.asleep += sign * page.size
+        store(&state.asleep, state.asleep + sign * page.size)
     elif tier_of(state, page) == OVERFLOW:
         state.overflowed += sign * page.size
