@@ -57,8 +57,10 @@ cdef Status attach_everywhere(Backing* backing, Page* page, Page* memory) noexce
             status = unmap(backing, page, mapping.entry.key)
             mapping.is_detached = status == OK
         if mapping.is_detached:
-            status = attach(backing, memory, mapping.entry.key)
-            mapping.is_detached, mapping.handle = status != OK, memory.handle
+            status = backing.map(backing, memory, mapping.entry.key)
+            mapping.is_detached = status != OK
+            status = status or backing.grant(backing, mapping.entry.key, memory.size)
+            mapping.handle = memory.handle if status == OK else 0  # Without access it must be mapped anew.
         mapping = mapping.next
     return status
 

@@ -278,6 +278,25 @@ def test_a_fault_at_any_driver_call_loses_nothing(failing, times):
     assert failures
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize("failing", ["sleep", "wake"])
+def test_a_page_that_gets_no_access_and_then_cannot_be_unmapped_is_not_lost(arena, failing):
+    buffer = filled(arena, 2 * MiB, 7)
+    if failing == "wake":
+        arena.sleep()
+
+    # The first of these calls are for the copy's alias and the page that leaves.
+    with (
+        control.fail("cuMemSetAccess", "UNKNOWN", after=1),
+        control.fail("cuMemUnmap", "UNKNOWN", after=1, times=3),
+        pytest.raises(cm.CudaError),
+    ):
+        getattr(arena, failing)()
+    arena.wake()
+
+    assert (contents(buffer), held(arena)) == ({7}, (2, 0))
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("debug", [False, True])
 def test_random_programs_keep_their_contents(seed, debug):
