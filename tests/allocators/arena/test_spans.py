@@ -1,10 +1,7 @@
 """Spans: free pages mapped again side by side, for a request that no hole holds."""
 
-import contextlib
 import ctypes
-import itertools
 import os
-import random
 import weakref
 
 import pytest
@@ -14,7 +11,6 @@ from cymempool._allocators.arena.shared_pages import Pins
 from tests.simdriver import control
 from tests.support import driver
 from tests.support.memory import (
-    GiB,
     MiB,
     contents,
     eventually,
@@ -22,40 +18,8 @@ from tests.support.memory import (
     needs_pinned_pages,
     reserved_after_trim,
 )
-from tests.support.pages import page_at, pages_under
-from tests.support.spans import churn
-
-IRREVERSIBLE = ["cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"]
-HOLE = 2 * MiB
-SPAN = 3 * HOLE
-
-
-def with_holes(arena, stream=None):
-    """Return the live buffers, each full of 1, and the addresses of the three holes before them."""
-    buffers = [arena.allocate(HOLE, stream) for _ in range(6)]
-    holes = [buffer.ptr for buffer in buffers[::2]]
-    del buffers[::2]
-    for buffer in buffers if arena.device != cm.HOST else ():
-        fill(buffer, 1)
-    return buffers, holes
-
-
-def samples(buffer):
-    """The values of one byte in each granule."""
-    return {
-        driver.read(buffer.ptr + offset, 1, buffer.stream)[0] for offset in range(0, buffer.size, 2 * MiB)
-    }
-
-
-def are_intact(buffers):
-    return all(samples(buffer) == {1} for buffer in buffers)
-
-
-def replay(arena, seed, scale=1.0):
-    """Blocks of many sizes and lifetimes."""
-    draw, live = random.Random(seed), {}
-    for _ in range(200):
-        live[draw.randrange(12)] = arena.allocate(int(scale * 2 ** draw.uniform(22, 29)))
+from tests.support.pages import page_at
+from tests.support.spans import HOLE, SPAN, Board, are_intact, with_holes
 
 
 def resident_bytes(ptr, size):
@@ -84,43 +48,6 @@ def test_a_request_that_no_hole_holds_gets_the_holes_pages():
     assert [buffer.ptr for buffer in [arena.allocate(HOLE) for _ in holes]] == holes
 
 
-def test_a_span_begins_and_ends_inside_pages_that_have_live_bytes():
-    arena = cm.Arena(cm.HOST, limit=16 * MiB)
-    blocks = [arena.allocate(size * MiB) for size in (3, 3, 4, 3, 3)]
-    first, last = blocks[1].ptr, blocks[3].ptr
-    blocks[1].close(), blocks[3].close()
-
-    with arena.allocate(6 * MiB) as buffer:
-        homes = pages_under(arena, first, 3 * MiB) + pages_under(arena, last, 3 * MiB)
-        assert pages_under(arena, buffer.ptr, buffer.size) == homes
-
-
-@pytest.mark.gpu
-def test_a_span_that_begins_and_ends_in_one_page_has_no_byte_twice():
-    arena = cm.Arena(0)
-    arena.allocate(160 * MiB).close()  # Its pages are of 32 MiB.
-    _first, before, between, after, _last = [arena.allocate(size * MiB) for size in (32, 44, 8, 44, 32)]
-    before.close(), after.close()
-    ptr = arena.allocate(88 * MiB).ptr
-    between.close()
-
-    with arena.allocate(106 * MiB) as buffer:
-        assert buffer.ptr != ptr
-        fill(buffer, 1)
-        driver.fill(buffer.ptr + 53 * MiB, 53 * MiB, 2, buffer.stream)
-        assert set(driver.read(buffer.ptr, 53 * MiB, buffer.stream)) == {1}
-
-
-def test_a_span_is_aligned_for_each_request_that_it_serves():
-    arena = cm.Arena(cm.HOST, limit=16 * MiB)
-    blocks = [arena.allocate(size) for size in (2 * MiB + 256, 4 * MiB - 256, 4 * MiB, 4 * MiB, 2 * MiB)]
-    blocks[1].close(), blocks[3].close()
-    assert arena.allocate(6 * MiB).ptr % MiB == 256
-
-    assert arena.allocate(6 * MiB, alignment=MiB).ptr % MiB == 0
-    assert page_at(arena, blocks[2].ptr + 4 * MiB), "no page had to move"
-
-
 @pytest.mark.simulated
 def test_no_span_is_made_for_an_alignment_beyond_a_granule():
     arena = cm.Arena(0)
@@ -130,61 +57,6 @@ def test_no_span_is_made_for_an_alignment_beyond_a_granule():
 
     assert arena.allocate(8 * MiB, alignment=4 * MiB).ptr % (4 * MiB) == 0
     assert control.live()["address_ranges"] == ranges
-
-
-def test_a_span_has_the_records_to_cut_each_piece_out_of_a_larger_block():
-    arena = cm.Arena(cm.HOST)
-    blocks = [arena.allocate(HOLE) for _ in range(3 * 40)]
-    del blocks[::3]
-    ptr = arena.allocate(40 * HOLE).ptr
-    del blocks[::2]
-
-    for _ in range(300):
-        blocks += [arena.allocate(256) for _ in range(3)]  # These use up the spare records.
-        assert arena.allocate(40 * HOLE).ptr == ptr
-
-
-@pytest.mark.parametrize("earlier", ["trimmed", "refused"])
-def test_an_earlier_peak_does_not_let_the_arena_grow_instead(earlier):
-    arena = cm.Arena(cm.HOST, limit="1GiB")
-    with contextlib.suppress(cm.OutOfMemoryError):
-        arena.allocate(512 * MiB if earlier == "trimmed" else 2 * GiB)
-    arena.trim_to(0)
-    _live, _ = with_holes(arena)
-
-    with arena.allocate(SPAN):
-        assert arena.stats().reserved == 6 * HOLE
-
-
-def test_only_what_the_free_pages_lack_is_added():
-    arena = cm.Arena(cm.HOST)
-    first, _pin = arena.allocate(4 * GiB), arena.allocate(100 * MiB)
-    first.close()
-
-    with arena.allocate(5 * GiB):
-        assert arena.stats().peak_reserved == 5 * GiB + 100 * MiB
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_footprint_stays_near_the_live_bytes_as_sizes_change(seed):
-    arena = cm.Arena(cm.HOST)
-    for scale in (1, 0.96, 1.04):
-        replay(arena, seed, scale)
-
-    assert arena.stats().peak_reserved <= 1.1 * arena.stats().peak_used
-
-
-@pytest.mark.simulated
-@pytest.mark.parametrize("limit", [None, "2GiB"])
-def test_the_host_predicts_the_device_where_a_second_round_maps_nothing(limit):
-    device, host = cm.Arena(0, limit=limit), cm.Arena(cm.HOST, limit=limit)
-    replay(host, 1, 0.5), replay(device, 1, 0.5)
-    calls = control.calls("cuMemMap"), control.calls("cuMemUnmap")
-    assert device.stats().peak_reserved == host.stats().peak_reserved
-
-    replay(device, 1, 0.5)
-
-    assert (control.calls("cuMemMap"), control.calls("cuMemUnmap")) == calls
 
 
 @pytest.mark.gpu
@@ -203,18 +75,6 @@ def test_another_stream_gets_neither_address_while_work_on_a_span_is_queued():
 
     assert arena.allocate(SPAN, other).ptr == ptr
     assert are_intact(live)
-
-
-@pytest.mark.gpu
-def test_a_span_stops_short_of_a_neighbour_that_another_stream_still_uses():
-    arena, stream, other = cm.Arena(0), cm.Stream(0), cm.Stream(0)
-    blocks = [arena.allocate(HOLE, each) for each in (stream, other, stream, stream, stream)]
-    busy = page_at(arena, blocks[1].ptr)
-
-    with driver.Gate(other):
-        del blocks[3], blocks[:2]
-        with arena.allocate(SPAN, stream) as buffer:
-            assert busy not in pages_under(arena, buffer.ptr, SPAN)
 
 
 @pytest.mark.gpu
@@ -378,20 +238,6 @@ def test_a_span_is_kept_up_to_its_furthest_pin_and_a_request_for_those_pages_end
 
 
 @pytest.mark.simulated
-def test_a_pinned_span_is_not_dropped_among_too_many():
-    arena, stream = cm.Arena(0, limit=128 * MiB), cm.Stream(0)
-    arena.wait_timeout = 0
-    with cm.region("shared"):
-        _live, holes = with_holes(arena)
-        with arena.allocate(SPAN) as buffer:
-            pins = Pins(arena, buffer.ptr, SPAN)
-
-    churn(arena, stream, 4000)
-
-    assert set(pages_under(arena, pins.start, SPAN)) == {page_at(arena, hole) for hole in holes}
-
-
-@pytest.mark.simulated
 def test_the_part_of_a_span_that_is_being_cut_off_cannot_be_pinned():
     arena, outcomes = cm.Arena(0), []
     _live, _ = with_holes(arena)
@@ -442,75 +288,6 @@ def test_a_peer_reaches_spans_made_before_and_after_it_was_let_in():
     assert (contents(before), contents(after), arena.stats().reserved) == ({7}, {7}, 12 * HOLE)
 
 
-@pytest.mark.simulated
-def test_spans_are_bounded_where_sizes_never_repeat_and_busy_ones_are_not_dropped():
-    arena, stream = cm.Arena(0, limit=128 * MiB), cm.Stream(0)
-    reservations = control.calls("cuMemAddressReserve")
-
-    with driver.Gate(stream):  # The simulation aborts if these fills come to unmapped addresses.
-        arena.wait_timeout = 0
-        churn(arena, stream, 4000)
-        most = control.live()["address_ranges"]
-    churn(arena, stream, 4000)
-
-    assert control.calls("cuMemAddressReserve") - reservations > 300
-    assert max(most, control.live()["address_ranges"]) <= 260
-
-
-@pytest.mark.simulated
-@pytest.mark.parametrize("failing", ["allocate", "sleep", "wake", "trim"])
-def test_a_fault_at_any_driver_call_loses_nothing(failing):
-    needs_pinned_pages()
-    failures = 0
-    for after in itertools.count():
-        arena, held = cm.Arena(0), []
-        live, _ = with_holes(arena)
-        arena.allocate(HOLE).stream.synchronize()
-        steps = {
-            "allocate": lambda pool=arena, held=held: held or held.append(pool.allocate(SPAN)),
-            "sleep": arena.sleep,
-            "wake": arena.wake,
-            "trim": lambda pool=arena: pool.trim_to(0),
-        }
-        for name, step in steps.items():
-            if name == "trim":
-                held.pop().stream.synchronize()
-            if name == failing:
-                with control.fail(None, "UNKNOWN", after=after, spare=IRREVERSIBLE) as fault:
-                    try:
-                        step()
-                    except cm.Error:
-                        failures += 1
-            step()
-            if name == "allocate":
-                fill(held[0], 7)
-            assert are_intact(live) and (not held or samples(held[0]) == {7}), name
-        assert arena.stats().reserved == 3 * HOLE, fault.function
-        if not fault.fired:
-            break
-    assert failures
-
-
-@pytest.mark.simulated
-def test_a_wake_mends_an_address_that_a_failed_sleep_left_with_the_wrong_memory():
-    needs_pinned_pages()
-    arena = cm.Arena(0)
-    _live, _ = with_holes(arena)
-    buffer = arena.allocate(SPAN)
-    fill(buffer, 7)
-
-    # The first host page gets to one of its two addresses, and cannot be taken away again.
-    with (
-        control.fail("cuMemMap", "UNKNOWN", after=2),
-        control.fail("cuMemUnmap", "UNKNOWN", after=2, times=3),
-        pytest.raises(cm.CudaError),
-    ):
-        arena.sleep()
-    arena.wake()
-
-    assert contents(buffer) == {7}
-
-
 @pytest.mark.gpu
 def test_a_request_ends_though_the_pages_added_for_its_span_are_of_no_use():
     """A span has at most 128 pieces, and the one page that there is room for is smaller than any hole."""
@@ -527,28 +304,6 @@ def test_a_request_ends_though_the_pages_added_for_its_span_are_of_no_use():
     assert arena.allocate(128 * 4 * MiB + HOLE, stream).ptr
 
 
-@pytest.mark.simulated
-def test_the_arena_grows_if_a_span_gets_no_addresses():
-    arena = cm.Arena(0)
-    _live, _ = with_holes(arena)
-
-    with control.fail("cuMemAddressReserve", "OUT_OF_MEMORY", times=None), arena.allocate(SPAN):
-        assert arena.stats().reserved == 9 * HOLE
-
-
-@pytest.mark.simulated
-@pytest.mark.parametrize(("function", "after"), [("cuMemMap", 0), ("cuMemMap", 2), ("cuMemSetAccess", 0)])
-def test_a_span_that_fails_leaves_no_mapping_and_no_addresses(function, after):
-    arena = cm.Arena(0)
-    _live, _ = with_holes(arena)
-    before = control.live()
-
-    with control.fail(function, "UNKNOWN", after=after), pytest.raises(cm.CudaError):
-        arena.allocate(SPAN)
-
-    assert all(control.live()[kind] == before[kind] for kind in ("mappings", "address_ranges"))
-
-
 def test_ordinary_host_memory_is_resident_at_one_address_only():
     arena = cm.Arena(cm.HOST)
     _live, holes = with_holes(arena)
@@ -561,6 +316,20 @@ def test_ordinary_host_memory_is_resident_at_one_address_only():
         assert ([resident_bytes(hole, HOLE) for hole in holes], resident_bytes(ptr, SPAN)) == ([0] * 3, SPAN)
 
     assert (resident_bytes(ptr, SPAN), arena.stats().peak_reserved) == (0, 6 * HOLE)
+
+
+def test_a_host_span_that_is_preferred_to_the_end_of_the_heap_is_resident_at_one_address_only():
+    board = Board(3)
+    span = board.use_span(board.places)
+    board.arena.limit = None
+    board.arena.allocate(2 * SPAN).close()
+    for place in board.places:
+        ctypes.memset(place, 1, HOLE)
+    board.unplug(board.places)
+
+    with board.arena.allocate(SPAN) as buffer:
+        assert buffer.ptr == span.ptr
+        assert [resident_bytes(place, HOLE) for place in board.places] == [0] * 3
 
 
 @pytest.mark.gpu
