@@ -1,6 +1,6 @@
 # Which span a request gets: the oldest that is free, unless the request has a place that is older still.
 #
-# A workload that repeats itself then chooses as it did in its first round, and needs no new span after that.
+# A workload that repeats itself then chooses as it did in its first round, and seldom needs a new span.
 # All of this is under the lock.
 
 from libc.stdint cimport SIZE_MAX, uint64_t, uintptr_t
