@@ -6,11 +6,7 @@ import sys
 import sysconfig
 
 from codegen.generate import PYX, generate
-
-
-def compile_c(source, output, *flags):
-    subprocess.run(["cc", "-xc", "-", "-o", output, *flags], input=source, text=True, check=True)
-    return output
+from tests.support.processes import compile_c
 
 
 def run_cython(folder, header, source):

@@ -9,7 +9,8 @@ from cuda.bindings import driver
 from codegen import wanted
 from codegen.locate import find_header
 from codegen.selection import read_header
-from tests.codegen.probes import compile_c, run_cython
+from tests.codegen.probes import run_cython
+from tests.support.processes import compile_c
 
 
 @pytest.fixture(scope="module")

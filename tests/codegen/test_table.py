@@ -3,7 +3,8 @@
 import pytest
 
 from codegen.locate import find_header
-from tests.codegen.probes import compile_c, run_cython
+from tests.codegen.probes import run_cython
+from tests.support.processes import compile_c
 
 OLD_DRIVER = """
 static int calls;

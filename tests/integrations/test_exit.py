@@ -1,14 +1,13 @@
 """A process exits quietly with a library's live buffers, while daemon threads make and drop more."""
 
 import importlib.util
-import os
 import subprocess
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.processes import run_python
+from tests.support.processes import run_python, without_bridge
 
 pytestmark = pytest.mark.gpu
 
@@ -86,8 +85,7 @@ def test_exit_is_quiet(name, tmp_path):
     module, source = LIBRARIES[name]
     if not importlib.util.find_spec(module):
         pytest.skip(f"needs {module}")
-    no_bridge = {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)}
-    environment = os.environ | (no_bridge if name == "rmm's callbacks" else {})
+    environment = without_bridge(tmp_path) if name == "rmm's callbacks" else None
     program = textwrap.dedent(source) + EXIT
 
     with ThreadPoolExecutor(3) as launchers:

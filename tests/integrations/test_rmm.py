@@ -4,13 +4,12 @@ Its resources need no CUDA runtime, unlike its buffers, so these run on the simu
 """
 
 import importlib.util
-import os
 import textwrap
 
 import pytest
 
 from cymempool.integrations._versions import is_older
-from tests.support.processes import run_python
+from tests.support.processes import run_python, without_bridge
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("rmm"), reason="needs RMM")]
 needs_bridge = pytest.mark.skipif(is_older("rmm", "26.06"), reason="needs RMM 26.06")
@@ -26,10 +25,6 @@ said = [str(each.message) for each in caught if each.category is RuntimeWarning]
 driver.call("cuCtxSetCurrent", driver.primary_context())
 resource, MiB = rmm.mr.get_per_device_resource(0), 1 << 20
 """
-
-
-def without_bridge(tmp_path):
-    return os.environ | {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)}
 
 
 @pytest.fixture(params=[pytest.param("CymempoolResource", marks=needs_bridge), "CallbackMemoryResource"])

@@ -1,7 +1,6 @@
 """What only the hooks of RMM's bridge do. They need no RMM. `test_every_library.py` has the rest."""
 
 import ctypes
-import subprocess
 import weakref
 
 import pytest
@@ -11,6 +10,7 @@ from tests.integrations import rmm_hooks
 from tests.integrations.libraries import OwnedStream, RmmBridgeHooks, each
 from tests.support import driver
 from tests.support.memory import MiB
+from tests.support.processes import compile_c
 
 pytestmark = each([pytest.param(RmmBridgeHooks, marks=pytest.mark.gpu)])
 
@@ -44,9 +44,7 @@ void free_while_raising(int (*deallocate)(int, void *, void *, char *), void *pt
 
 
 def compiled(source, folder):
-    command = ["cc", "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", folder / "caller.so"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return str(folder / "caller.so")
+    return str(compile_c(source, folder / "caller.so", "-shared", "-fPIC", "-pthread"))
 
 
 @pytest.fixture

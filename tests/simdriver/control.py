@@ -11,6 +11,9 @@ from ctypes import c_int64, c_size_t, c_uint64, c_void_p
 
 from tests.support import driver
 
+# Nothing can be undone without these, so a test that fails each call in turn spares them.
+IRREVERSIBLE = ["cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"]
+
 ATTRIBUTES = {
     "peer_access": -1,
     "integrated": 18,

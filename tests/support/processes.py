@@ -1,5 +1,6 @@
-"""Runs Python in another process, for what only a fresh interpreter shows."""
+"""Other processes: Python, for what only a fresh interpreter shows, and the C compiler."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -35,3 +36,13 @@ def finish(process, *, quiet=True):
 def run_python(source, *, env=None):
     """Run `source`, with `cm` and `driver` imported, and return what it prints."""
     return finish(start_python(source, env=env))[0]
+
+
+def compile_c(source, output, *flags):
+    subprocess.run(["cc", "-xc", "-", "-o", output, *flags], input=source, text=True, check=True)
+    return output
+
+
+def without_bridge(cache):
+    """An environment with no compiler, and with an empty folder as the cache of bridges."""
+    return os.environ | {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(cache)}

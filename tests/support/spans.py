@@ -3,9 +3,12 @@
 import contextlib
 import itertools
 import random
+import weakref
 from typing import NamedTuple
 
 import cymempool as cm
+from cymempool._allocators.arena.shared_pages import Pins
+from tests.simdriver import control
 from tests.support import driver
 from tests.support.memory import MiB, fill
 from tests.support.pages import pages_under
@@ -98,3 +101,22 @@ class Board:
     def has(self, made):
         """Whether a span is still there. Its address would not tell, as a later span may get it."""
         return self.note(made.ptr, made.size) == made
+
+
+def device_board():
+    """It has holes for 276 spans of two pieces."""
+    return Board(24, arena=cm.Arena(0), stream=cm.Stream(0))
+
+
+def pin_before_unmap(arena, ptr, size):
+    """Try to pin these bytes as the next cuMemUnmap begins. The list then has the pins, or "refused"."""
+    outcomes, weakly = [], weakref.ref(arena)  # The callback is kept for good.
+
+    def pin():
+        try:
+            outcomes.append(Pins(weakly(), ptr, size))
+        except cm.Error:
+            outcomes.append("refused")
+
+    control.before("cuMemUnmap", pin)
+    return outcomes

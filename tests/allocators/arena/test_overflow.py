@@ -353,14 +353,13 @@ def test_under_nccl_nothing_is_unmapped_unasked():
 @pytest.mark.simulated
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_fault_at_any_call_of_a_wake_with_overflowed_pages_loses_nothing(keep):
-    irreversible = ["cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"]
     for after in itertools.count():
         arena = cm.Arena(0, limit="2MiB", overflow="4MiB")
         buffer = arena.allocate(6 * MiB)
         fill(buffer, 3)
         arena.sleep(keep=keep)
         arena.limit = "4MiB"
-        failing = control.fail(None, "UNKNOWN", after=after, spare=irreversible)
+        failing = control.fail(None, "UNKNOWN", after=after, spare=control.IRREVERSIBLE)
         with failing as fault, contextlib.suppress(cm.Error):
             arena.wake(keep_host=True)
         arena.wake()

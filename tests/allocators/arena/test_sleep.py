@@ -19,8 +19,6 @@ from tests.support.processes import run_python
 
 pytestmark = pytest.mark.gpu
 
-IRREVERSIBLE = ["cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"]
-
 
 @pytest.fixture(autouse=True)
 def _host_pages():
@@ -262,7 +260,7 @@ def test_a_fault_at_any_driver_call_loses_nothing(failing, times):
             }
             for name, step in steps.items():
                 if name == failing:
-                    when = {"after": after, "times": times, "spare": IRREVERSIBLE}
+                    when = {"after": after, "times": times, "spare": control.IRREVERSIBLE}
                     with control.fail(function, "UNKNOWN", **when) as fault:
                         try:
                             step(arena)

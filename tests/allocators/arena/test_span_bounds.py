@@ -11,20 +11,12 @@ from tests.integrations.torch_worker import in_worker, worker  # noqa: F401
 from tests.simdriver import control
 from tests.support import driver
 from tests.support.internals import malloc_bytes
-from tests.support.memory import (
-    KiB,
-    MiB,
-)
+from tests.support.memory import KiB, MiB
 from tests.support.pages import page_at, pages_under
 from tests.support.processes import run_python
-from tests.support.spans import HOLE, SPAN, Board, churn, make_idle, with_holes
+from tests.support.spans import HOLE, SPAN, Board, churn, device_board, make_idle, with_holes
 
 USUAL_SPANS = 128
-
-
-def device_board():
-    """It has holes for 276 spans of two pieces."""
-    return Board(24, arena=cm.Arena(0), stream=cm.Stream(0))
 
 
 def use_and_finish(board, choices, count):

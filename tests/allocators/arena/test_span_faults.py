@@ -6,21 +6,28 @@ import weakref
 import pytest
 
 import cymempool as cm
-from cymempool._allocators.arena.shared_pages import Pins
 from tests.simdriver import control
 from tests.support import driver
 from tests.support.internals import malloc_bytes
 from tests.support.memory import KiB, MiB, contents, fill, holds_data, needs_pinned_pages, reserved_after_trim
-from tests.support.spans import HOLE, SPAN, Board, are_intact, make_idle, samples, with_holes
-
-IRREVERSIBLE = ["cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"]
+from tests.support.spans import (
+    HOLE,
+    SPAN,
+    Board,
+    are_intact,
+    device_board,
+    make_idle,
+    pin_before_unmap,
+    samples,
+    with_holes,
+)
 
 pytestmark = pytest.mark.simulated
 
 
 def with_a_span_to_drop():
     """Return a board whose next span is one too many, and the holes for that."""
-    board = Board(24, arena=cm.Arena(0), stream=cm.Stream(0))
+    board = device_board()
     choices = board.choices()
     board.use_spans(choices, 128)
     make_idle(board.arena, board.stream)
@@ -45,7 +52,7 @@ def test_a_fault_at_any_driver_call_loses_nothing(failing):
             if name == "trim":
                 held.pop().stream.synchronize()
             if name == failing:
-                with control.fail(None, "UNKNOWN", after=after, spare=IRREVERSIBLE) as fault:
+                with control.fail(None, "UNKNOWN", after=after, spare=control.IRREVERSIBLE) as fault:
                     try:
                         step()
                     except cm.Error:
@@ -162,7 +169,7 @@ def test_no_span_is_made_of_holes_that_were_taken_in_the_meantime():
 
 
 def test_a_span_that_begins_inside_a_page_cannot_be_pinned_while_that_page_is_cut_off():
-    arena, outcomes = cm.Arena(0, limit=16 * MiB), []
+    arena = cm.Arena(0, limit=16 * MiB)
     blocks = [arena.allocate(size * MiB) for size in (2, 3, 3, 2, 2, 2, 2)]
     blocks[2].close(), blocks[4].close()
     ptr = arena.allocate(5 * MiB).ptr
@@ -170,14 +177,6 @@ def test_a_span_that_begins_inside_a_page_cannot_be_pinned_while_that_page_is_cu
     blocks[1].close()
     _on_the_later_pages = [arena.allocate(HOLE) for _ in range(4)][::3]  # The first fills the exact hole.
     driver.synchronize(0)
-    weakly = weakref.ref(arena)
-
-    def pin():
-        try:
-            outcomes.append(Pins(weakly(), ptr, 1))
-        except cm.Error:
-            outcomes.append("refused")
-
-    control.before("cuMemUnmap", pin)
+    outcomes = pin_before_unmap(arena, ptr, 1)
 
     assert (reserved_after_trim(arena), outcomes) == (12 * MiB, ["refused"])

@@ -7,10 +7,7 @@ import pytest
 
 import cymempool as cm
 from tests.simdriver import control
-from tests.support.memory import (
-    GiB,
-    MiB,
-)
+from tests.support.memory import GiB, MiB
 from tests.support.pages import page_at
 from tests.support.spans import HOLE, SPAN, Board, with_holes
 

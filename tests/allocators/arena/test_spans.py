@@ -19,7 +19,7 @@ from tests.support.memory import (
     reserved_after_trim,
 )
 from tests.support.pages import page_at
-from tests.support.spans import HOLE, SPAN, Board, are_intact, with_holes
+from tests.support.spans import HOLE, SPAN, Board, are_intact, pin_before_unmap, with_holes
 
 
 def resident_bytes(ptr, size):
@@ -239,19 +239,11 @@ def test_a_span_is_kept_up_to_its_furthest_pin_and_a_request_for_those_pages_end
 
 @pytest.mark.simulated
 def test_the_part_of_a_span_that_is_being_cut_off_cannot_be_pinned():
-    arena, outcomes = cm.Arena(0), []
+    arena = cm.Arena(0)
     _live, _ = with_holes(arena)
     ptr = arena.allocate(SPAN).ptr
     driver.synchronize(0)
-    weakly = weakref.ref(arena)
-
-    def pin():
-        try:
-            outcomes.append(Pins(weakly(), ptr + 2 * HOLE, HOLE))
-        except cm.Error:
-            outcomes.append("refused")
-
-    control.before("cuMemUnmap", pin)
+    outcomes = pin_before_unmap(arena, ptr + 2 * HOLE, HOLE)
 
     assert (reserved_after_trim(arena), outcomes) == (3 * HOLE, ["refused"])
 
