@@ -35,8 +35,8 @@ _warned: set[str] = set()
 
 def is_older(package: str, version: str) -> bool:
     """Whether the package is known to be older than that major and minor version."""
-    found = _numbers(_version_of(package))
-    return bool(found) and found < _numbers(version)
+    found = release_of(_version_of(package))
+    return bool(found) and found < release_of(version)
 
 
 def is_supported(package: str) -> bool:
@@ -67,7 +67,8 @@ def _describe(package: str) -> str:
     return f"{title} {_version_of(package)}: that needs {title} {oldest} or later"
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor version, or nothing if the text does not begin with them."""
     match = re.match(r"(\d+)\.(\d+)", version)
     return tuple(map(int, match.groups())) if match else ()
 

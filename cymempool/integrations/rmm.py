@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from cymempool._allocators.rmm_streams import RmmStreams
 from cymempool.integrations._blocks import PointerMap
-from cymempool.integrations._bridge.build import BuildError, release_of
+from cymempool.integrations._bridge.build import BuildError
 from cymempool.integrations._rmm.build import OLDEST
 from cymempool.integrations._rmm.resource import native_resources
-from cymempool.integrations._versions import require_supported
+from cymempool.integrations._versions import release_of, require_supported
 
 __all__ = ["install"]
 

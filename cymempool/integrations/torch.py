@@ -14,11 +14,12 @@ from cymempool._base.constants import HOST
 from cymempool._base.errors import Error, UnsupportedError
 from cymempool._core.out_of_memory import caches
 from cymempool._trace.stacks import read_nodes_with
-from cymempool.integrations._bridge.build import BuildError, load, release_of
+from cymempool.integrations._bridge.build import BuildError, load
 from cymempool.integrations._launcher import note_process_group
 from cymempool.integrations._torch import allocation, hooks, ipc, plain, settings
 from cymempool.integrations._torch.build import recipe_for, target_of
 from cymempool.integrations._torch.streams import add_external_stream
+from cymempool.integrations._versions import release_of
 
 __all__ = ["install"]
 

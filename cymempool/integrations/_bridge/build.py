@@ -84,11 +84,6 @@ def command(recipe: Recipe) -> list[str]:
     return [*_compiler(), *common, str(recipe.sources / "bridge.cpp"), *recipe.flags]
 
 
-def release_of(version: str) -> tuple[int, ...]:
-    """The major and minor version."""
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
 @contextlib.contextmanager
 def _as_build_error(recipe: Recipe) -> Iterator[None]:
     try:

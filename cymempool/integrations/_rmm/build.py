@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cymempool.integrations._bridge.build import NEEDS, BuildError, Recipe, cuda_header_flags, release_of
+from cymempool.integrations._bridge.build import NEEDS, BuildError, Recipe, cuda_header_flags
+from cymempool.integrations._versions import release_of
 
 OLDEST, NEWEST = (26, 6), (26, 10)  # the releases of RMM that CI builds and runs the bridge against
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cymempool.integrations._bridge.build import NEEDS, BuildError, Recipe, cuda_header_flags, release_of
+from cymempool.integrations._bridge.build import NEEDS, BuildError, Recipe, cuda_header_flags
+from cymempool.integrations._versions import release_of
 
 OLDEST, NEWEST = (2, 6), (2, 14)  # the releases of PyTorch that CI compiles the bridge against
 
