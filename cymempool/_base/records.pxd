@@ -18,8 +18,11 @@ cdef struct Records:
 
 
 cdef inline bint stock(Records* records, size_t size, size_t wanted) noexcept nogil:
-    """Make sure that the next `wanted` (at most 32) calls of `new_record` succeed."""
-    return records.spare_count >= wanted or add_chunk(records, size)
+    """Make sure that the next `wanted` calls of `new_record` succeed."""
+    while records.spare_count < wanted:
+        if not add_chunk(records, size):
+            return False
+    return True
 
 
 cdef inline void* new_record(Records* records) noexcept nogil:

@@ -19,7 +19,7 @@ from cymempool._allocators.arena.heap cimport (
 )
 from cymempool._allocators.arena.placement cimport Plan, claim
 from cymempool._allocators.arena.state cimport Piece, Region, Span
-from cymempool._base.records cimport add_chunk
+from cymempool._base.records cimport stock
 
 
 cdef enum:
@@ -124,9 +124,8 @@ cdef inline bint take_span(Span* span, size_t size) noexcept nogil:
     cdef Piece* piece
     cdef int index
     plan.heap = &span.region.heap
-    while plan.heap.records.spare_count < 2 * <size_t>span.piece_count + 2:
-        if not add_chunk(&plan.heap.records, sizeof(Block)):
-            return False
+    if not stock(&plan.heap.records, sizeof(Block), 2 * <size_t>span.piece_count + 2):
+        return False
     for index in range(span.piece_count):
         piece = &span.pieces[index]
         if piece.offset < size:
