@@ -13,9 +13,9 @@ from cymempool._core.backend cimport IN_STREAM_ORDER, BackendBlock, Request
 from cymempool._driver.device cimport HOST, Scope
 from cymempool._driver.loader cimport check
 from cymempool._streams.fence cimport synchronize
-from cymempool._streams.lookup cimport legacy_timeline, service_stream
+from cymempool._streams.lookup cimport service_stream
 from cymempool._streams.stream cimport Stream, stream_of_timeline
-from cymempool._streams.timeline cimport Timeline, immediate, usable_handle
+from cymempool._streams.timeline cimport Timeline, immediate, legacy_timeline, usable_handle
 
 import threading
 

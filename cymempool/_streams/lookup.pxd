@@ -4,8 +4,6 @@ from cymempool._streams.group cimport Group
 from cymempool._streams.timeline cimport Timeline
 
 
-cdef Timeline* legacy_timeline(int device) noexcept nogil
-cdef Timeline* device_timeline(int device) noexcept nogil
 cdef Status create_stream(int device, Timeline** timeline) noexcept nogil
 cdef Status service_stream(int device, Timeline** timeline) noexcept nogil
 cdef Timeline* register_stable_stream(Group* group, CUstream handle, int device) noexcept nogil

@@ -10,7 +10,7 @@ from libc.stdint cimport uint64_t
 from cymempool._base.atomic cimport load, replace
 from cymempool._base.status cimport NO_RECORDS, OK
 from cymempool._driver cimport cuda
-from cymempool._driver.cuda cimport CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
+from cymempool._driver.cuda cimport CU_STREAM_PER_THREAD
 from cymempool._driver.device cimport (
     HOST,
     MAX_DEVICES,
@@ -41,8 +41,8 @@ from cymempool._streams.timeline cimport (
     PER_THREAD,
     current_epoch,
     find_published,
-    init_timeline,
     is_another_threads,
+    legacy_timeline,
     new_timeline,
     publish,
     release,
@@ -51,23 +51,7 @@ from cymempool._streams.timeline cimport (
 )
 
 
-cdef Timeline legacy_timelines[MAX_DEVICES]
-cdef Timeline device_timelines[MAX_DEVICES]
 cdef uint64_t service_streams[MAX_DEVICES]
-
-cdef int ordinal
-for ordinal in range(MAX_DEVICES):
-    init_timeline(&legacy_timelines[ordinal], 0, ordinal, CU_STREAM_LEGACY)
-    init_timeline(&device_timelines[ordinal], NO_HANDLE, ordinal, NULL)
-
-
-cdef Timeline* legacy_timeline(int device) noexcept nogil:
-    return &legacy_timelines[device]
-
-
-cdef Timeline* device_timeline(int device) noexcept nogil:
-    """The timeline of all streams of a device, for a free that names none."""
-    return &device_timelines[device]
 
 
 cdef Status create_stream(int device, Timeline** timeline) noexcept nogil:

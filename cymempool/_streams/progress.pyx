@@ -24,6 +24,7 @@ from cymempool._streams.timeline cimport (
     UNSTABLE,
     device_passed,
     end_epoch,
+    legacy_timeline,
     passed_epoch,
     pending_device,
 )
@@ -123,17 +124,24 @@ cdef bint start_device_wait(int device) noexcept nogil:
     return True
 
 
-cdef bint start_device_waits(Pending pending) noexcept nogil:
+cdef bint is_legacy_behind(int device, uint64_t epoch) noexcept nogil:
+    """Whether the legacy stream, which follows every blocking one, has a fence that has yet to pass."""
+    cdef Timeline* legacy = legacy_timeline(device)
+    return not has_passed(legacy, epoch, new_poll(EAGER)) and pending_on_stream(legacy) == PENDING_WORK
+
+
+cdef bint start_device_waits(Pending pending, uint64_t legacy_epoch) noexcept nogil:
+    """Return whether any is in flight, or is put off until the legacy stream has passed that epoch."""
     cdef bint started = False
     cdef int device
     for device in range(MAX_DEVICES):
         if pending & pending_device(device) and retain_context(device) == OK:
-            started |= start_device_wait(device)
+            started |= is_legacy_behind(device, legacy_epoch) or start_device_wait(device)
     return started
 
 
 cdef Wait new_wait(double seconds) noexcept nogil:
-    return Wait(seconds, now() + seconds, 0, FIRST_NAP_MICROSECONDS)
+    return Wait(seconds, now() + seconds, 0, FIRST_NAP_MICROSECONDS, 0)
 
 
 cdef bint is_in_graph_grace(Wait* wait, double time) noexcept nogil:
@@ -151,7 +159,7 @@ cdef bint wait_a_little(Wait* wait, Pending pending) noexcept nogil:
     cdef bint is_worthwhile = pending & PENDING_WORK
     # Work that finishes by itself may be enough, so for half of the time the device is left alone.
     if not is_worthwhile or time >= wait.deadline - wait.seconds / 2:
-        is_worthwhile |= start_device_waits(pending)
+        is_worthwhile |= start_device_waits(pending, wait.legacy_epoch)
     if not is_worthwhile and pending & PENDING_GRAPH:
         is_worthwhile = is_in_graph_grace(wait, time)
     if not is_worthwhile or time >= wait.deadline:

@@ -8,9 +8,9 @@ from cymempool._driver cimport cuda
 from cymempool._driver.device cimport HOST, Scope, check_device, enter_device, leave_device, open_device
 from cymempool._driver.loader cimport check, start
 from cymempool._streams.fence cimport synchronize
-from cymempool._streams.lookup cimport create_stream, legacy_timeline, timeline_meant, timeline_of_handle
+from cymempool._streams.lookup cimport create_stream, timeline_meant, timeline_of_handle
 from cymempool._streams.polling cimport is_main_thread, poll
-from cymempool._streams.timeline cimport immediate, release, retain
+from cymempool._streams.timeline cimport immediate, legacy_timeline, release, retain
 
 from cymempool._base.errors import Error, device_mismatch
 from cymempool._base.sizes import as_integer
@@ -37,8 +37,12 @@ cdef class Stream:
         cdef int ordinal = open_device(device)
         if self.timeline != &immediate or self is no_stream or self is defaults.get(HOST):
             raise TypeError("a Stream cannot be initialised twice")
-        if ordinal != HOST:
-            check(create_stream(ordinal, &self.timeline))
+        if ordinal == HOST:
+            return
+        cdef Status status
+        with nogil:  # The driver can wait for the device's queued work.
+            status = create_stream(ordinal, &self.timeline)
+        check(status)
 
     def __dealloc__(self):
         release(self.timeline)

@@ -67,6 +67,8 @@ cdef uint64_t device_passed[MAX_DEVICES + 1]  # by device - HOST: the epoch of t
 
 cdef void init_timeline(Timeline* timeline, int flags, int device, CUstream handle) noexcept nogil
 cdef Timeline* new_timeline(int flags, int device, CUstream handle, uint64_t id) noexcept nogil
+cdef Timeline* legacy_timeline(int device) noexcept nogil
+cdef Timeline* device_timeline(int device) noexcept nogil
 cdef void publish(Timeline* timeline, size_t key) noexcept nogil
 cdef void publish_beside(Timeline* timeline, size_t key) noexcept nogil
 cdef void unpublish(Timeline* timeline) noexcept nogil

@@ -18,6 +18,13 @@ clock = 1
 init_timeline(&immediate, 0, HOST, NULL)
 immediate.passed = UINT64_MAX
 
+cdef Timeline legacy_timelines[MAX_DEVICES]
+cdef Timeline device_timelines[MAX_DEVICES]
+cdef int ordinal
+for ordinal in range(MAX_DEVICES):
+    init_timeline(&legacy_timelines[ordinal], 0, ordinal, CU_STREAM_LEGACY)
+    init_timeline(&device_timelines[ordinal], NO_HANDLE, ordinal, NULL)
+
 cdef uint64_t threads_seen = 0
 cdef Table published
 cdef Lock published_lock
@@ -41,6 +48,15 @@ cdef Timeline* new_timeline(int flags, int device, CUstream handle, uint64_t id)
         init_timeline(timeline, flags | COUNTED, device, handle)
         timeline.id = id
     return timeline
+
+
+cdef Timeline* legacy_timeline(int device) noexcept nogil:
+    return &legacy_timelines[device]
+
+
+cdef Timeline* device_timeline(int device) noexcept nogil:
+    """The timeline of all streams of a device, for a free that names none."""
+    return &device_timelines[device]
 
 
 cdef void publish(Timeline* timeline, size_t key) noexcept nogil:

@@ -15,10 +15,17 @@ from cymempool._driver.device cimport HOST, MAX_DEVICES, check_device
 from cymempool._driver.loader cimport check
 from cymempool._execution.registry cimport registry
 from cymempool._streams.capture cimport is_in_a_capture
-from cymempool._streams.lookup cimport device_timeline, legacy_timeline, timeline_of_handle
+from cymempool._streams.lookup cimport timeline_of_handle
 from cymempool._streams.progress cimport Wait, has_passed, new_wait, wait_until_passed
 from cymempool._streams.stream cimport Stream, no_stream, stream_of_timeline
-from cymempool._streams.timeline cimport Timeline, current_epoch, passed_epoch, release
+from cymempool._streams.timeline cimport (
+    Timeline,
+    current_epoch,
+    device_timeline,
+    legacy_timeline,
+    passed_epoch,
+    release,
+)
 from cymempool.integrations._daemons cimport note_thread, stop_if_exiting
 
 from cymempool._base.errors import device_mismatch

@@ -65,16 +65,32 @@ def test_the_wait_also_holds_during_a_capture_which_survives(library, mode):
         capture.destroy()
 
 
-@each(NUMBA)
-def test_the_wait_for_numbas_own_streams_has_the_pools_deadline(library):
+def time_out_behind(library, stream):
+    """Return the gate. It opens by itself in the end, so that a wrong wait fails rather than hangs."""
     pool = cm.Arena(0, limit="16MiB")
     pool.wait_timeout = 0.05
     cm.set_device_pool(0, pool)
-    with foreign_stream(blocking=True) as stream:
-        free_under_a_slow_write(library, 12 * MiB, stream)
+    gate = free_under_a_slow_write(library, 12 * MiB, stream)[0].open_after(5)
+    with pytest.raises(library.error):
+        library.array(12 * MiB)
+    return gate
 
-        with pytest.raises(library.error):
-            library.array(12 * MiB)
+
+@each(NUMBA)
+@pytest.mark.parametrize("blocking", [False, True])
+def test_the_wait_has_the_pools_deadline(library, blocking):
+    with foreign_stream(blocking) as stream, time_out_behind(library, stream) as gate:
+        assert not gate.is_open
+
+
+@each(NUMBA)
+def test_timing_out_behind_numbas_own_stream_leaves_the_driver_usable(library):
+    before = control.calls("cuMemFree") if control.active() else 0
+    with foreign_stream(blocking=True) as stream:
+        gate = time_out_behind(library, stream)
+
+    assert not gate.is_open  # On a GPU, destroying the stream waits for a cuMemFree that is in progress.
+    assert not control.active() or control.calls("cuMemFree") == before
 
 
 @each(NUMBA)

@@ -15,9 +15,8 @@ from cymempool._core.backend cimport Backend
 from cymempool._driver cimport cuda
 from cymempool._driver.device cimport HOST, Scope, device_access, enter_device, leave_device, open_device
 from cymempool._driver.loader cimport check
-from cymempool._streams.lookup cimport device_timeline
 from cymempool._streams.progress cimport Wait, new_wait, wait_until_passed
-from cymempool._streams.timeline cimport current_epoch
+from cymempool._streams.timeline cimport current_epoch, device_timeline
 
 from cymempool._allocators.arena.arena import Arena
 from cymempool._base.errors import Error, UnsupportedError

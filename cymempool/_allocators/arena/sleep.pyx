@@ -52,9 +52,8 @@ from cymempool._driver cimport cuda
 from cymempool._driver.device cimport device_room
 from cymempool._driver.loader cimport check
 from cymempool._streams.capture cimport is_any_announced, is_in_a_capture
-from cymempool._streams.lookup cimport device_timeline, legacy_timeline
 from cymempool._streams.progress cimport EAGER, Wait, new_wait, wait_until_passed
-from cymempool._streams.timeline cimport current_epoch
+from cymempool._streams.timeline cimport current_epoch, device_timeline, legacy_timeline
 
 
 cdef double SECONDS_BETWEEN_SIGNALS = 0.05
