@@ -1,6 +1,7 @@
 """Every way of running an op, each as a function that returns the finished value."""
 
 import asyncio
+import functools
 import gc
 import time
 
@@ -37,8 +38,16 @@ ROUTES = {
 }
 
 
+@functools.cache
+def make_room_for_streams():
+    """A GPU's driver waits for queued work when it needs room for more streams than it has had at once."""
+    for handle in [driver.create_stream() for _ in range(256)]:
+        driver.destroy_stream(handle)
+
+
 def held(stream):
     """A closed gate. It opens by itself in the end, so that a wrong wait fails rather than hangs."""
+    make_room_for_streams()
     return driver.Gate(stream).open_after(5)
 
 
