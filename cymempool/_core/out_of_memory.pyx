@@ -34,7 +34,7 @@ from cymempool._core.usage cimport holding_of, stats_of
 from cymempool._driver.device cimport HOST, Scope, device_room, enter_device, free_memory, leave_device
 from cymempool._streams.capture cimport is_in_a_capture
 from cymempool._streams.progress cimport Wait, new_wait, wait_a_little
-from cymempool._streams.timeline cimport PENDING_GRAPH, Pending, current_epoch
+from cymempool._streams.timeline cimport PENDING_GRAPH, Pending
 
 import _thread
 import sys
@@ -116,8 +116,8 @@ cdef Status climb_ladder(
     lock(backend._lock)
     shortage.wait = new_wait(min(request.seconds, backend._wait_timeout))
     unlock(backend._lock)
-    # A wait for the device would outlast the deadline, and block the program's calls after the error.
-    shortage.wait.legacy_epoch = current_epoch()
+    # A wait for the device cannot be called off, and would block the program's calls after the error.
+    shortage.wait.follows_legacy = True
     if not is_python_thread():
         request.rights &= ~MAY_RECOVER
     if request.rights & MAY_RECOVER and not shortage.in_capture:

@@ -26,7 +26,7 @@ cdef struct Wait:
     double deadline
     double graph_deadline  # 0 until only graphs are left to wait for
     int microseconds       # of the next nap
-    uint64_t legacy_epoch  # No wait for a device begins before its legacy stream has passed this.
+    bint follows_legacy    # A wait for a device begins only once its legacy stream has caught up.
 
 
 cdef Poll new_poll(int thrift) noexcept nogil

@@ -8,7 +8,7 @@ other threads' launches, so only a caller that is prepared to wait starts it.
 
 from libc.stdint cimport intptr_t
 
-from cymempool._base.atomic cimport exchange, fetch_add, load, raise_to, store
+from cymempool._base.atomic cimport exchange, fetch_add, load, raise_to, replace, store
 from cymempool._base.clock cimport nap, now
 from cymempool._base.status cimport OK, Status
 from cymempool._driver cimport cuda
@@ -22,6 +22,7 @@ from cymempool._streams.timeline cimport (
     PENDING_GRAPH,
     PENDING_WORK,
     UNSTABLE,
+    current_epoch,
     device_passed,
     end_epoch,
     legacy_timeline,
@@ -48,6 +49,7 @@ cdef double SHORT_GRACE_LASTS_SECONDS = 0.25
 cdef uint64_t rounds = 0                 # atomic
 cdef uint64_t short_grace_until = 0      # atomic, in microseconds
 cdef uint64_t failed_waits[MAX_DEVICES]  # atomic: 1 from a wait's failure until somebody has been told
+cdef uint64_t put_off_at[MAX_DEVICES]    # atomic: the epoch since which a wait has been put off, or 0
 
 
 cdef Poll new_poll(int thrift) noexcept nogil:
@@ -114,6 +116,7 @@ cdef void* run_device_wait(void* argument) noexcept nogil:
 cdef bint start_device_wait(int device) noexcept nogil:
     """See that a wait for the device is in flight. False if the last one failed, or none can be started."""
     cdef pthread_t thread
+    store(&put_off_at[device], 0)
     if exchange(&device_waits[device], 1):
         return True
     cdef void* argument = <void*><intptr_t>device
@@ -124,24 +127,30 @@ cdef bint start_device_wait(int device) noexcept nogil:
     return True
 
 
-cdef bint is_legacy_behind(int device, uint64_t epoch) noexcept nogil:
-    """Whether the legacy stream, which follows every blocking one, has a fence that has yet to pass."""
+cdef bint is_put_off(int device) noexcept nogil:
+    """Whether the legacy stream, which follows every blocking one, has yet to pass a fence.
+
+    The fence outlasts the request, so that retries get there even if the stream is never idle.
+    """
     cdef Timeline* legacy = legacy_timeline(device)
-    return not has_passed(legacy, epoch, new_poll(EAGER)) and pending_on_stream(legacy) == PENDING_WORK
+    replace(&put_off_at[device], 0, current_epoch())
+    if has_passed(legacy, load(&put_off_at[device]), new_poll(EAGER)):
+        return False
+    return pending_on_stream(legacy) == PENDING_WORK
 
 
-cdef bint start_device_waits(Pending pending, uint64_t legacy_epoch) noexcept nogil:
-    """Return whether any is in flight, or is put off until the legacy stream has passed that epoch."""
+cdef bint start_device_waits(Pending pending, bint follows_legacy) noexcept nogil:
+    """Return whether any is in flight, or put off."""
     cdef bint started = False
     cdef int device
     for device in range(MAX_DEVICES):
         if pending & pending_device(device) and retain_context(device) == OK:
-            started |= is_legacy_behind(device, legacy_epoch) or start_device_wait(device)
+            started |= (follows_legacy and is_put_off(device)) or start_device_wait(device)
     return started
 
 
 cdef Wait new_wait(double seconds) noexcept nogil:
-    return Wait(seconds, now() + seconds, 0, FIRST_NAP_MICROSECONDS, 0)
+    return Wait(seconds, now() + seconds, 0, FIRST_NAP_MICROSECONDS, False)
 
 
 cdef bint is_in_graph_grace(Wait* wait, double time) noexcept nogil:
@@ -159,7 +168,7 @@ cdef bint wait_a_little(Wait* wait, Pending pending) noexcept nogil:
     cdef bint is_worthwhile = pending & PENDING_WORK
     # Work that finishes by itself may be enough, so for half of the time the device is left alone.
     if not is_worthwhile or time >= wait.deadline - wait.seconds / 2:
-        is_worthwhile |= start_device_waits(pending, wait.legacy_epoch)
+        is_worthwhile |= start_device_waits(pending, wait.follows_legacy)
     if not is_worthwhile and pending & PENDING_GRAPH:
         is_worthwhile = is_in_graph_grace(wait, time)
     if not is_worthwhile or time >= wait.deadline:

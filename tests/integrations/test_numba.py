@@ -95,6 +95,21 @@ def test_timing_out_behind_numbas_own_stream_leaves_the_driver_usable(library):
 
 @each(NUMBA)
 @pytest.mark.simulated
+def test_retries_succeed_though_the_default_stream_is_always_more_than_a_deadline_behind(library):
+    default = cm.Stream.default(0)
+    first, second = time_out_behind(library, default), driver.Gate(default)
+    first.open()
+    cm.get_device_pool(0).wait_timeout = 0.5
+    with pytest.raises(library.error):
+        library.array(12 * MiB)
+
+    with driver.Gate(default):
+        second.open()
+        assert library.array(12 * MiB).nbytes == 12 * MiB
+
+
+@each(NUMBA)
+@pytest.mark.simulated
 def test_another_allocator_gets_what_is_held_when_the_device_is_full(library):
     plain = cm.create_allocator("cuda", 0)
     array = library.array(48 * MiB)
