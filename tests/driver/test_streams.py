@@ -1,3 +1,4 @@
+import ctypes
 import types
 import weakref
 
@@ -7,6 +8,7 @@ import cymempool as cm
 from tests.simdriver import control
 from tests.support import driver
 from tests.support.memory import contents, fill, foreign_stream
+from tests.support.processes import compile_c
 
 
 class Speaker:
@@ -56,6 +58,18 @@ def test_synchronize_waits_without_the_gil(any_stream):
     any_stream.synchronize()
 
     assert gate.is_open
+
+
+@pytest.mark.simulated
+def test_a_stream_is_created_without_the_gil(tmp_path):
+    """A GPU's driver waits for queued work at about every 40th, and that work may need a Python thread."""
+    source = "int PyGILState_Check(void), held = -1; void note(void) { held = PyGILState_Check(); }"
+    hook = ctypes.CDLL(compile_c(source, tmp_path / "hook.so", "-shared", "-fPIC"))
+    driver.library().simAddHook(b"cuStreamCreate", hook.note)
+
+    cm.Stream(0)
+
+    assert ctypes.c_int.in_dll(hook, "held").value == 0
 
 
 @pytest.mark.gpu

@@ -82,6 +82,20 @@ def test_a_pending_free_is_active_until_its_stream_has_finished(torch, pool):
         assert actions(torch.cuda.memory._snapshot(), ptr)[-1] == "free_completed"
 
 
+@pytest.mark.parametrize("neighbours", [0, 1])
+@in_worker
+def test_empty_cache_is_in_the_history_unless_a_neighbour_keeps_the_page(torch, pool, neighbours):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        kept = [empty(torch, 8) for _ in range(neighbours)]
+    with history(torch, context="all"):
+        empty(torch, 48)
+        torch.cuda.empty_cache()
+        trace = torch.cuda.memory._snapshot()["device_traces"][0]
+
+    callers = [each["frames"][0]["name"] for each in trace if each["action"] == "segment_unmap"]
+    assert callers == ([] if kept else ["empty_cache"])
+
+
 @in_worker
 def test_a_span_unmaps_no_live_neighbour_in_the_history(torch, pool):
     with history(torch):
