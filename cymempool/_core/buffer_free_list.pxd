@@ -36,6 +36,8 @@ cdef BufferList dead_buffers
 
 
 cdef inline void keep_dead(PyObject* dead) noexcept:
+    (<Buffer>dead)._allocator = None
+    (<Buffer>dead)._stream = None
     (<Buffer>dead)._allocation.cookie = <uintptr_t>dead_buffers.first
     dead_buffers.first = dead
     dead_buffers.count += 1
@@ -48,18 +50,21 @@ cdef inline Buffer allocate_new_buffer(Backend backend, size, Stream stream, ali
 
 
 cdef inline Buffer allocate_buffer(Backend backend, size, Stream stream, alignment, int owner):
-    """A dead buffer gets its one reference last: counting up and then down stalls the processor."""
+    """Counting a reference up and at once down stalls the processor.
+
+    So a dead buffer takes its references first, well before the caller drops its own, and gets its one last.
+    """
     cdef PyObject* dead = dead_buffers.first
     if unlikely(dead == NULL or not backend._is_acyclic):
         return allocate_new_buffer(backend, size, stream, alignment, owner)
     dead_buffers.first = <PyObject*>(<Buffer>dead)._allocation.cookie
     dead_buffers.count -= 1
+    (<Buffer>dead)._allocator = backend
+    (<Buffer>dead)._stream = stream
     cdef bint has_failed = True
     try:
         has_failed = alloc_or_raise(backend, size, stream, alignment, owner, &(<Buffer>dead)._allocation)
     finally:  # Unlike `except`, this costs nothing when there is no error.
         if has_failed:
             keep_dead(dead)
-    (<Buffer>dead)._allocator = backend
-    (<Buffer>dead)._stream = stream
     return <Buffer>dead

@@ -37,8 +37,6 @@ cdef void dispose(PyObject* dead) noexcept:
     if unlikely(free_allocation(<Backend>backend, allocation, False)):
         keep_alive(<Backend>backend)
     allocation.ptr = 0
-    (<Buffer>dead)._allocator = None
-    (<Buffer>dead)._stream = None
     keep_dead(dead)
 
 
