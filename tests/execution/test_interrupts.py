@@ -100,8 +100,10 @@ def test_an_interrupt_at_any_point_leaves_the_stream_and_later_futures_working(r
 @contextlib.contextmanager
 def failure_at(nth):
     """The calls that free an object are spared, as their failure can only leak it."""
-    frees = ("cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode")
-    frees += (
+    frees = (
+        *control.IRREVERSIBLE,
+        "cuCtxGetCurrent",
+        "cuCtxPushCurrent",
         "cuEventDestroy",
         "cuGraphDestroy",
         "cuGraphExecDestroy",
