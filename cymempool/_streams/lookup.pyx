@@ -8,6 +8,7 @@ its own, even for streams that others use too: their gate is the group.
 from libc.stdint cimport uint64_t
 
 from cymempool._base.atomic cimport load, replace
+from cymempool._base.gil cimport drop_gil, retake_gil
 from cymempool._base.status cimport NO_RECORDS, OK
 from cymempool._driver cimport cuda
 from cymempool._driver.cuda cimport CU_STREAM_PER_THREAD
@@ -61,10 +62,12 @@ cdef Status create_stream(int device, Timeline** timeline) noexcept nogil:
         return NO_RECORDS
     cdef Scope scope
     cdef CUstream handle = NULL
+    cdef void* dropped = drop_gil()  # The driver can wait for the device's queued work.
     cdef Status status = enter_device(device, &scope)
     if status == OK:
         status = cuda.cuStreamCreate(&handle, cuda.CU_STREAM_NON_BLOCKING)
         leave_device(&scope)
+    retake_gil(dropped)
     if status != OK:
         release(made)
         return status

@@ -39,10 +39,7 @@ cdef class Stream:
             raise TypeError("a Stream cannot be initialised twice")
         if ordinal == HOST:
             return
-        cdef Status status
-        with nogil:  # The driver can wait for the device's queued work.
-            status = create_stream(ordinal, &self.timeline)
-        check(status)
+        check(create_stream(ordinal, &self.timeline))
 
     def __dealloc__(self):
         release(self.timeline)

@@ -8,7 +8,7 @@ import cymempool as cm
 from tests.simdriver import control
 from tests.support import driver
 from tests.support.memory import contents, fill, foreign_stream
-from tests.support.processes import compile_c
+from tests.support.processes import compile_c, run_python
 
 
 class Speaker:
@@ -61,15 +61,20 @@ def test_synchronize_waits_without_the_gil(any_stream):
 
 
 @pytest.mark.simulated
-def test_a_stream_is_created_without_the_gil(tmp_path):
+@pytest.mark.parametrize("call", ["cm.Stream(0)", "cm.MemPool(0).allocate(8, cm.SYNC)"])
+def test_a_stream_is_created_without_the_gil(call, tmp_path):
     """A GPU's driver waits for queued work at about every 40th, and that work may need a Python thread."""
     source = "int PyGILState_Check(void), held = -1; void note(void) { held = PyGILState_Check(); }"
-    hook = ctypes.CDLL(compile_c(source, tmp_path / "hook.so", "-shared", "-fPIC"))
-    driver.library().simAddHook(b"cuStreamCreate", hook.note)
+    library = compile_c(source, tmp_path / "hook.so", "-shared", "-fPIC")
+    program = f"""
+        import ctypes
+        hook = ctypes.CDLL({str(library)!r})
+        driver.library().simAddHook(b"cuStreamCreate", hook.note)
+        {call}
+        print(ctypes.c_int.in_dll(hook, "held").value)
+    """
 
-    cm.Stream(0)
-
-    assert ctypes.c_int.in_dll(hook, "held").value == 0
+    assert run_python(program) == "0\n"
 
 
 @pytest.mark.gpu
