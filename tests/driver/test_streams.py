@@ -1,4 +1,3 @@
-import ctypes
 import types
 import weakref
 
@@ -75,6 +74,19 @@ def test_a_stream_is_created_without_the_gil(call, tmp_path):
     """
 
     assert run_python(program) == "0\n"
+
+
+@pytest.mark.gpu
+def test_a_python_thread_can_end_the_work_that_a_new_stream_waits_for():
+    """In a process of its own, where the driver has yet to make room for that many streams."""
+    program = """
+        held = cm.Stream(0)
+        driver.Gate(held).open_after(0.5)
+        print(len({stream.handle for stream in [cm.Stream(0) for _ in range(200)]}))
+        held.synchronize()
+    """
+
+    assert run_python(program) == "200\n"
 
 
 @pytest.mark.gpu
