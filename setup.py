@@ -32,8 +32,14 @@ DIRECTIVES = {
     "wraparound": False,
     "freethreading_compatible": True,
 }
+# GCC overrates the size of Cython's C, and by default does not inline the fast paths. Clang ignores these.
+INLINING = [
+    "--param=max-inline-insns-single=1500",
+    "--param=large-function-growth=1000",
+    "--param=inline-unit-growth=200",
+]
 # The last flag wins, and setuptools puts CFLAGS first: repeat it after ours.
-COMPILE_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", *shlex.split(os.environ.get("CFLAGS", ""))]
+COMPILE_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", *INLINING, *shlex.split(os.environ.get("CFLAGS", ""))]
 
 
 class BuildExtensions(build_ext):
