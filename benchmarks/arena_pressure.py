@@ -141,7 +141,7 @@ def beside_a_busy_thread(report: Report) -> None:
     """Two busy Python threads share the GIL evenly. A path that dropped it would get far less than half."""
     arena, stream, stop = cm.Arena(0), cm.Stream(0), threading.Event()
     calls = {"default stream": arena.allocate, "own stream": lambda size: arena.allocate(size, stream)}
-    runs = {name: partial(pairs, call, 500_000) for name, call in calls.items()}
+    runs = {name: partial(pairs, call, 3_000_000) for name, call in calls.items()}
     alone = medians(runs, 3)
 
     def spin() -> None:
