@@ -150,14 +150,31 @@ cdef void fence_when_named(Timeline* timeline) noexcept nogil:
     if load(&timeline.unfenced):
         fence_now(timeline)
     cdef Timeline* earlier
-    while load(&any_unidentified):
+    cdef bint may_go_on = load(&any_unidentified) != 0
+    while may_go_on:
         earlier = find_published(<size_t>timeline.handle | UNIDENTIFIED)
         if earlier == NULL:
             return
-        unpublish(earlier)
-        if timeline.id < earlier.later_id and timeline.device == earlier.device:
-            fence_now(earlier)
+        may_go_on = fence_if_same(earlier, timeline)
         release(earlier)
+
+
+cdef bint fence_if_same(Timeline* earlier, Timeline* named) noexcept nogil:
+    """Fence an unidentified timeline if it is the named stream's, and unpublish it either way.
+
+    If the fence fails, as when another thread has just begun a capture, it stays published: return False.
+    """
+    lock(&earlier.lock)
+    cdef bint is_same = named.id < earlier.later_id and named.device == earlier.device
+    if is_same:
+        add_fence(earlier)
+    cdef bint has_failed = is_same and load(&earlier.unfenced)
+    if not has_failed:
+        unpublish(earlier)
+        if is_same:  # The next fence that it lacks publishes it again.
+            earlier.later_id = 0
+    unlock(&earlier.lock)
+    return not has_failed
 
 
 cdef void close_timeline(Timeline* timeline) noexcept nogil:

@@ -1,5 +1,6 @@
 """One thread captures on a stream while another frees on it and trims, which can crash the driver."""
 
+import contextlib
 import importlib.util
 import threading
 
@@ -146,3 +147,50 @@ def test_a_graph_is_not_destroyed_under_a_call_that_found_its_stream_capturing()
     pool.trim_to(0)
 
     assert pool.stats().reserved == 0
+
+
+@contextlib.contextmanager
+def announced_capture(handle):
+    announcements.begin_capture(handle, 0)
+    with driver.Capture(handle, "relaxed") as capture:
+        yield
+    announcements.end_capture(handle, 0)
+    capture.destroy()
+
+
+def reserved_after_naming(pool, handle):
+    """A borrowed stream gets its missing fences when it is named outside a capture."""
+    cm.Stream.from_handle(handle).synchronize()
+    pool.trim_to(0)
+    return pool.stats().reserved
+
+
+@pytest.mark.gpu
+def test_a_stream_first_seen_in_a_capture_is_fenced_after_each_capture():
+    pool = cm.Arena(0)
+    with foreign_stream() as stream:
+        with announced_capture(stream.handle):
+            unidentified = cm.Stream.from_handle(stream.handle)
+        for _ in range(3):
+            buffer = pool.allocate(256, cm.SYNC)
+            with announced_capture(stream.handle):
+                buffer.close(unidentified)
+
+            assert reserved_after_naming(pool, stream.handle) == 0
+
+
+@pytest.mark.simulated
+def test_missing_fences_are_not_forgotten_when_a_capture_begins_among_them():
+    pool = cm.Arena(0)
+    with foreign_stream() as stream:
+        buffers = [pool.allocate(256, cm.SYNC) for _ in range(2)]
+        with announced_capture(stream.handle):
+            for buffer in buffers:
+                buffer.close(cm.Stream.from_handle(stream.handle))
+
+        thread = cutting_in_before("cuEventCreate", lambda: announcements.begin_capture(stream.handle, 0))
+        cm.Stream.from_handle(stream.handle)
+        thread.join()
+        announcements.end_capture(stream.handle, 0)
+
+        assert reserved_after_naming(pool, stream.handle) == 0
