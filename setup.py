@@ -32,7 +32,7 @@ DIRECTIVES = {
     "wraparound": False,
     "freethreading_compatible": True,
 }
-# GCC overrates the size of Cython's C, and by default does not inline the fast paths. Clang ignores these.
+# GCC overrates the size of Cython's C, and by default does not inline the fast paths. Clang only warns.
 INLINING = [
     "--param=max-inline-insns-single=1500",
     "--param=large-function-growth=1000",
