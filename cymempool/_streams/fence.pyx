@@ -160,9 +160,9 @@ cdef void fence_when_named(Timeline* timeline) noexcept nogil:
 
 
 cdef bint fence_if_same(Timeline* earlier, Timeline* named) noexcept nogil:
-    """Fence an unidentified timeline if it is the named stream's, and unpublish it either way.
+    """Fence an unidentified timeline if it is the named stream's. Return whether it is now unpublished.
 
-    If the fence fails, as when another thread has just begun a capture, it stays published: return False.
+    It stays published only if that fence fails, as when another thread has just begun a capture.
     """
     lock(&earlier.lock)
     cdef bint is_same = named.id < earlier.later_id and named.device == earlier.device

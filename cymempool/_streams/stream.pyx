@@ -37,9 +37,8 @@ cdef class Stream:
         cdef int ordinal = open_device(device)
         if self.timeline != &immediate or self is no_stream or self is defaults.get(HOST):
             raise TypeError("a Stream cannot be initialised twice")
-        if ordinal == HOST:
-            return
-        check(create_stream(ordinal, &self.timeline))
+        if ordinal != HOST:
+            check(create_stream(ordinal, &self.timeline))
 
     def __dealloc__(self):
         release(self.timeline)
